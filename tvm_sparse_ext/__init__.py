@@ -1,0 +1,44 @@
+"""TensorFlow's sparse operators for Apache TVM, with importers and a tuned pipeline."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
+from .runtime.model import Model, load
+
+if TYPE_CHECKING:
+    from . import op, transform
+    from .api import compile
+    from .frontend.importers import from_tensorflow, from_tflite
+
+__version__ = "0.1.0"
+__all__ = [
+    "Error",
+    "InvalidInputError",
+    "InvalidModelError",
+    "Model",
+    "UnsupportedOpError",
+    "compile",
+    "from_tensorflow",
+    "from_tflite",
+    "load",
+    "op",
+    "transform",
+]
+
+# These need TVM's compiler, which a process that only loads and runs a model never imports.
+_HOMES = {
+    "compile": ".api",
+    "from_tensorflow": ".frontend.importers",
+    "from_tflite": ".frontend.importers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in (*_HOMES, "transform"):
+        importlib.import_module(".pipeline", __name__)  # registers its name with TVM
+    if name in ("op", "transform", "kernels", "pipeline"):
+        return importlib.import_module(f".{name}", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,24 @@
+"""The exceptions that this package raises."""
+
+import tvm_ffi
+
+
+class Error(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class UnsupportedOpError(Error):
+    """The model uses operators, or forms of them, that have no converter."""
+
+
+class InvalidModelError(Error):
+    """The model file or the artefact cannot be read, or the options do not fit it."""
+
+
+class InvalidInputError(Error, ValueError):
+    """An operand or a model input is one that TensorFlow refuses too."""
+
+
+# Kernels raise by class name, so a stock VM gives the same exceptions as `Model`.
+for _error in (UnsupportedOpError, InvalidModelError, InvalidInputError):
+    tvm_ffi.register_error(_error.__name__, _error)

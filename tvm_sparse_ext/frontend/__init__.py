@@ -1,0 +1,1 @@
+"""Readers turn model files into one neutral graph, and converters turn that into Relax."""

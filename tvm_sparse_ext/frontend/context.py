@@ -1,0 +1,259 @@
+"""What a converter uses to emit Relax and to reason about sizes."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from .. import op
+from ..errors import InvalidInputError, UnsupportedOpError
+from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
+from ..op.operands import expect
+from ..relax_utils import constant, read_sizes, shape_expr, tensor_type
+from ..tir_utils import (
+    Dim,
+    Expr,
+    any_of,
+    as_expr,
+    describe,
+    equal,
+    plain,
+    select,
+    static,
+    symbol,
+    symbols_in,
+)
+from .values import Guard, Value, as_array
+
+_LARGEST_SIZE = 2**60
+
+
+class Context:
+    def __init__(self, bb: relax.BlockBuilder) -> None:
+        self.bb = bb
+        #: The operator of the node being converted, and how errors name that node.
+        self.op = ""
+        self.node = ""
+        #: Whether that node's result is used as a size.
+        self.wanted_on_host = False
+        #: For an assertion, when it applies; for a merge, when it takes its first input.
+        self.guard: Guard = ()
+        #: Checks that must run although no output needs them.
+        self.tokens: list[Expr] = []
+        self._analyzer = tvm.sym.Analyzer()
+        self._sizes: set[Expr] = set()
+        self._existing_shapes: set[Hashable] = set()
+        self._named_sizes: list[tuple[Expr, Expr]] = []
+        self._shared: dict[Hashable, Any] = {}
+
+    # Emitting
+
+    def tensor(self, value: Value) -> Expr:
+        if value.expr is None:
+            assert value.elements is not None
+            if value.dtype == "string" or "complex" in value.dtype:
+                raise UnsupportedOpError(f"on {value.dtype} values")
+            if value.is_constant:
+                value.expr = constant(value.elements)
+            else:
+                scalars = [as_expr(item) for item in value.elements.ravel().tolist()]
+                value.expr = self.bb.emit(op.from_scalars(scalars, value.shape, value.dtype))
+        return value.expr
+
+    def apply(self, builder: Callable[..., Expr], *operands: Any, **attributes: Any) -> Any:
+        """Emits a Relax operator on values, and gives a value or a list of them."""
+
+        def lower(operand: Any) -> Any:
+            if isinstance(operand, list) and any(isinstance(item, Value) for item in operand):
+                return [self.tensor(item) for item in operand]
+            return self.tensor(operand) if isinstance(operand, Value) else operand
+
+        results = op.emit(self.bb, builder(*map(lower, operands), **attributes))
+        if isinstance(results, list):
+            return [self.adopt(result) for result in results]
+        return self.adopt(results)
+
+    def adopt(self, tensor: Expr) -> Value:
+        value = Value.of_tensor(tensor)
+        self.note_sizes(value.shape)
+        self._existing_shapes.add(_signature(value.shape))
+        self._existing_shapes.update(_signature([size]) for size in value.shape)
+        return value
+
+    def scalar(self, number: float, dtype: str) -> Value:
+        return Value.of_array(np.asarray(number, dtype))
+
+    def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` gave the first time that this key was seen."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    # Values on the host
+
+    def elements(self, value: Value) -> np.ndarray:
+        """The elements of a small integer tensor, read at run time if need be."""
+        if value.elements is None:
+            if not value.fits_on_host:
+                raise UnsupportedOpError("with a shape operand whose length is not static")
+            vector = self.reshape(value, [value.size])
+            if value.dtype == "bool":
+                vector = self.apply(relax.op.astype, vector, "int64")
+            read = read_sizes(self.bb, self.tensor(vector), "n")
+            read = [as_expr(item) > 0 for item in read] if value.dtype == "bool" else read
+            value.elements = as_array(read).reshape(value.shape)
+        return value.elements
+
+    def sizes(self, value: Value) -> list[Dim]:
+        expect(value.rank <= 1 and "int" in value.dtype, "a size operand must be a vector of integers")
+        return self.elements(value).ravel().tolist()
+
+    def size(self, value: Value) -> Dim:
+        expect(value.rank == 0, "a count must be a scalar")
+        return self.sizes(value)[0]
+
+    def integers(self, value: Value, what: str) -> list[int]:
+        if not value.is_constant:
+            raise UnsupportedOpError(f"with {what} known only at run time")
+        return [int(item) for item in self.sizes(value)]
+
+    def axis(self, value: Value | int, rank: int) -> int:
+        axes = [value] if isinstance(value, int) else self.integers(value, "an axis")
+        expect(len(axes) == 1 and -rank <= axes[0] < rank, f"axis {axes} is not in rank {rank}")
+        return axes[0] % rank
+
+    def on_host(self, *values: Value) -> list[np.ndarray] | None:
+        """The elements of all the operands, if this node can be worked out during import."""
+        if all(v.elements is not None or (self.wanted_on_host and v.fits_on_host) for v in values):
+            if all(v.is_constant for v in values) or all(v.fits_on_host for v in values):
+                return [self.elements(value) for value in values]
+        return None
+
+    # Sizes
+
+    def simplify(self, value: Dim) -> Dim:
+        return value if isinstance(value, int) else plain(self._analyzer.simplify(as_expr(value)))
+
+    def proves(self, condition: Expr | bool) -> bool:
+        return static(self.simplify(condition)) == 1
+
+    def same(self, left: Dim, right: Dim) -> bool:
+        return left is right or self.proves(equal(left, right))
+
+    def same_shape(self, left: Sequence[Dim], right: Sequence[Dim]) -> bool:
+        return len(left) == len(right) and all(map(self.same, left, right))
+
+    def note_sizes(self, sizes: Sequence[Dim]) -> None:
+        """Records that these are not negative."""
+        for size in sizes:
+            if tvm.ir.is_prim_var(size) and size not in self._sizes:
+                self._sizes.add(size)
+                self._analyzer.update(size, tvm.sym.ConstIntBound(0, _LARGEST_SIZE), True)
+
+    def is_made_of_sizes(self, value: Dim) -> bool:
+        return self._sizes.issuperset(symbols_in([value]))
+
+    def new_size(self, name: str) -> Expr:
+        size = symbol(name)
+        self.note_sizes([size])
+        return size
+
+    def name_size(self, size: Dim) -> Dim:
+        """A valid size as a number, a symbol or a product, which TVM's operators reason about."""
+        size = self.simplify(size)
+        if isinstance(size, tirx.Mul) and self.is_made_of_sizes(size):
+            return self.simplify(self.name_size(plain(size.a)) * self.name_size(plain(size.b)))
+        if isinstance(size, int | tirx.Var):
+            self.note_sizes([size])
+            return size
+        for definition, name in self._named_sizes:
+            if self.same(definition, size):
+                return name
+        name = self.new_size("size")
+        # Through a variable, or the VM would not compute the size.
+        self.bb.match_cast(self.bb.emit(shape_expr([size])), relax.ShapeType([name]))
+        self._named_sizes.append((size, name))
+        return name
+
+    def new_shape(self, sizes: Sequence[Dim]) -> list[Dim]:
+        """Checks that a tensor can have these sizes, and names them."""
+        if _signature(sizes) not in self._existing_shapes:
+            self.require(*valid_shape(sizes))
+        return [self.name_size(size) for size in sizes]
+
+    def require(self, condition: Expr | bool, message: Sequence[str | Dim]) -> None:
+        """Raises InvalidInputError when the model runs, or now if it always would."""
+        condition = self.simplify(condition)
+        if static(condition) == 0:
+            raise InvalidInputError("".join(map(str, message)))
+        check = check_requirements([Requirement(as_expr(condition), message)], self.node)
+        if check is not None:
+            self.tokens.append(self.bb.emit(check))
+
+    # Shapes
+
+    def with_shape(self, value: Value, shape: Sequence[Dim], what: str) -> Value:
+        """`value`, checked to have `shape` and from here on known by those sizes."""
+        if self.same_shape(value.shape, shape):
+            return value
+        self.require(*equal_shapes(what, value.shape, shape))
+        return self.relabel(value, shape)
+
+    def relabel(self, value: Value, shape: Sequence[Dim]) -> Value:
+        """`value` under other names for the same sizes."""
+        if self.same_shape(value.shape, shape):
+            return value
+        return self.adopt(self.bb.match_cast(self.tensor(value), tensor_type(shape, value.dtype)))
+
+    def reshape(self, value: Value, shape: Sequence[Dim]) -> Value:
+        """`shape` must be known to have as many elements."""
+        if self.same_shape(value.shape, shape):
+            return value
+        if value.elements is not None and all(isinstance(size, int) for size in shape):
+            return Value.of_elements(value.elements.reshape(shape), value.dtype)
+        if 0 in map(static, [*shape, *value.shape]):  # TVM's reshape would divide by zero
+            return self.broadcast_to(self.scalar(0, value.dtype), shape)
+        return self.apply(relax.op.reshape, value, shape_expr(shape))
+
+    def broadcast_to(self, value: Value, shape: Sequence[Dim]) -> Value:
+        """`value` must be known to broadcast to `shape`."""
+        if self.same_shape(value.shape, shape):
+            return value
+        if value.elements is not None and Value(value.dtype, tuple(shape)).fits_on_host:
+            return Value.of_elements(np.broadcast_to(value.elements, shape), value.dtype)
+        return self.apply(op.broadcast, value, shape)
+
+    def common_shape(self, *shapes: Sequence[Dim]) -> list[Dim]:
+        """The shape that these broadcast to, after checking that they do."""
+        common: list[Dim] = [1] * max(map(len, shapes))
+        shown = [piece for shape in shapes for piece in (" and ", *describe(shape))]
+        message = ["the shapes ", *shown[1:], " do not broadcast"]
+        for shape in shapes:
+            for axis, size in enumerate(shape, -len(shape)):
+                held = common[axis]
+                if static(size) == 1 or self.same(size, held):
+                    continue
+                self.require(any_of(equal(size, held), equal(size, 1), equal(held, 1)), message)
+                if static(held) == 1 or static(size) is not None:
+                    common[axis] = size
+                elif static(held) is None:
+                    common[axis] = self.name_size(select(equal(held, 1), size, held))
+        return common
+
+    def stretch(self, value: Value, shape: Sequence[Dim]) -> Value:
+        """Broadcasts the axes whose size may be 1 at run time, which Relax leaves undecided."""
+        wanted = shape[len(shape) - value.rank :]
+        pairs = zip(value.shape, wanted, strict=True)
+        return self.broadcast_to(value, [1 if static(own) == 1 else size for own, size in pairs])
+
+    def broadcast(self, *values: Value) -> list[Value]:
+        """The operands of an element-wise operator, ready for Relax's static broadcasting."""
+        shape = self.common_shape(*(value.shape for value in values))
+        return [self.stretch(value, shape) for value in values]
+
+
+def _signature(shape: Sequence[Dim]) -> Hashable:
+    """Equal for shapes that have the same sizes, ones aside. Symbols count by identity."""
+    return tuple(size if isinstance(size, int) else ("at", hash(size)) for size in shape if static(size) != 1)

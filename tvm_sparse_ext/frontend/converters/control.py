@@ -1,0 +1,71 @@
+"""Constants, operators that pass values on, and assertions."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax
+
+from ... import op
+from ...errors import UnsupportedOpError
+from ...op.operands import expect
+from ...tir_utils import as_expr
+from ..context import Context
+from ..registry import converter
+from ..values import Guard, Value
+
+_LONGEST_MESSAGE = 500
+
+
+@converter("Const", total=True)
+def const(_c: Context, *, value: Callable[[], np.ndarray]) -> Value:
+    return Value.of_array(value())
+
+
+@converter(
+    *("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "ReadVariableOp"),
+    *("PlaceholderWithDefault", "NoOp", "ControlTrigger"),
+    folds=True,
+    total=True,
+)
+def identity(_c: Context, *values: Value) -> list[Value]:
+    return list(values)
+
+
+@converter("Switch", "RefSwitch", total=True)
+def switch(_c: Context, value: Value, predicate: Value) -> list[Value]:
+    expect(predicate.rank == 0 and predicate.dtype == "bool", "the predicate must be a bool scalar")
+    return [value, value]
+
+
+def _holds(c: Context, guard: Guard) -> Value:
+    terms = [value if side else c.apply(relax.op.logical_not, value) for value, side in guard]
+    return functools.reduce(functools.partial(c.apply, relax.op.logical_and), terms)
+
+
+@converter("Merge", total=True)
+def merge(c: Context, first: Value, *others: Value) -> Value:
+    if all(other is first for other in others):
+        return first
+    [other] = others
+    if not c.guard or not c.same_shape(first.shape, other.shape):
+        raise UnsupportedOpError("of branches whose shapes differ")
+    return c.apply(relax.op.where, _holds(c, c.guard), first, other)
+
+
+@converter("Assert", total=True)
+def assertion(c: Context, holds: Value, *data: Value) -> list[Value]:
+    expect(holds.dtype == "bool", "the condition must be bool")
+    texts = [x.elements.flat for x in data if x.dtype == "string" and x.elements is not None]
+    text = " ".join(word.decode(errors="replace") for words in texts for word in words)
+    message = f"assertion failed: {text[:_LONGEST_MESSAGE]!r}" if text else "assertion failed"
+    # `if not p: assert p` is how TensorFlow spares the cost of a message.
+    guard = tuple(term for term in c.guard if term != (holds, False))
+    if not guard and holds.elements is not None:
+        for element in holds.elements.ravel().tolist():
+            c.require(as_expr(element), [message])
+        return []
+    if guard:
+        holds = c.apply(relax.op.logical_or, holds, c.apply(relax.op.logical_not, _holds(c, guard)))
+    c.tokens.append(c.tensor(c.apply(op.check_all, holds, f"{c.node}: {message}")))
+    return []

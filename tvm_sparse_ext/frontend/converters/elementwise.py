@@ -1,0 +1,193 @@
+"""Element-wise operators. Those on small integers also work on symbolic sizes."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import relax, tirx
+
+from ... import op
+from ...errors import UnsupportedOpError
+from ...op.operands import expect
+from ...tir_utils import Expr, as_expr, dtype_of, equal, is_float, maximum, minimum, negate, select
+from ..context import Context
+from ..registry import converter
+from ..values import HOST_DTYPES, Value, as_array
+
+R = relax.op
+
+
+def _ours(function: str) -> Callable[..., Expr]:
+    return functools.partial(op.elementwise, function=function)
+
+
+_not_equal = _ours("not_equal")
+
+
+def _equal(x: Expr, y: Expr) -> Expr:
+    return R.logical_not(_not_equal(x, y)) if dtype_of(x) == "bool" else R.equal(x, y)
+
+
+# operator: (on tensors, on host scalars)
+_ARITHMETIC: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] = {
+    "Add": (R.add, operator.add),
+    "AddV2": (R.add, operator.add),
+    "Sub": (R.subtract, operator.sub),
+    "Mul": (R.multiply, operator.mul),
+    "Neg": (R.negative, operator.neg),
+    "Maximum": (_ours("maximum"), maximum),
+    "Minimum": (_ours("minimum"), minimum),
+    "DivNoNan": (_ours("divide_no_nan"), None),
+    "Square": (lambda x: R.multiply(x, x), None),
+    "Sqrt": (R.sqrt, None),
+    "Rsqrt": (R.rsqrt, None),
+    "Exp": (R.exp, None),
+    "Log": (R.log, None),
+    "Abs": (R.abs, None),
+    "Tanh": (R.tanh, None),
+    "Sigmoid": (R.sigmoid, None),
+    "Relu": (_ours("relu"), None),
+    "Relu6": (_ours("relu6"), None),
+}
+_PREDICATES: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] = {
+    "Equal": (_equal, equal),
+    "NotEqual": (_not_equal, lambda x, y: negate(equal(x, y))),
+    "Less": (R.less, operator.lt),
+    "LessEqual": (R.less_equal, operator.le),
+    "Greater": (R.greater, operator.gt),
+    "GreaterEqual": (R.greater_equal, operator.ge),
+    "LogicalAnd": (R.logical_and, tirx.all),
+    "LogicalOr": (R.logical_or, tirx.any),
+    "LogicalNot": (R.logical_not, negate),
+}
+_DIVISIONS: dict[str, tuple[str, Callable[..., Expr]]] = {
+    "FloorDiv": ("floor_divide", tirx.floordiv),
+    "FloorMod": ("floor_mod", tirx.floormod),
+    "TruncateDiv": ("truncate_divide", tirx.truncdiv),
+}
+
+
+def fold(c: Context, function: Callable[..., Expr], dtype: str, *values: Value) -> Value | None:
+    """`function` of each element, if the operands are small integers on the host."""
+    arrays = c.on_host(*values) if all(value.fits_on_host for value in values) else None
+    if arrays is None:
+        return None
+    shape = c.common_shape(*(value.shape for value in values))
+    columns = [np.broadcast_to(array, shape).ravel().tolist() for array in arrays]
+    results = [c.simplify(function(*map(as_expr, items))) for items in zip(*columns, strict=True)]
+    if dtype == "bool":
+        results = [bool(item) if isinstance(item, int) else item for item in results]
+    return Value.of_elements(as_array(results).reshape(shape), dtype)
+
+
+def compute(c: Context, name: str, *values: Value) -> Value:
+    """The element-wise TensorFlow operator `name`, for other converters too."""
+    on_tensors, on_host = _ARITHMETIC.get(name) or _PREDICATES[name]
+    expect(len({value.dtype for value in values}) == 1, "the operands must have one dtype")
+    dtype = "bool" if name in _PREDICATES else values[0].dtype
+    folded = on_host and fold(c, on_host, dtype, *values)
+    return folded or c.apply(on_tensors, *c.broadcast(*values))
+
+
+@converter(*_ARITHMETIC, *_PREDICATES, folds=True)
+def elementwise(c: Context, *values: Value, incompatible_shape_error: bool = True) -> Value:
+    if not incompatible_shape_error and all(value.rank for value in values):
+        if not c.same_shape(values[0].shape, values[1].shape):
+            raise UnsupportedOpError("whose result's rank depends on the operands' sizes")
+    return compute(c, c.op, *values)
+
+
+@converter("AddN")
+def add_n(c: Context, first: Value, *others: Value) -> Value:
+    terms = [c.with_shape(other, first.shape, "each operand") for other in others]
+    return functools.reduce(functools.partial(compute, c, "AddV2"), terms, first)
+
+
+@converter("SquaredDifference")
+def squared_difference(c: Context, x: Value, y: Value) -> Value:
+    return compute(c, "Square", compute(c, "Sub", x, y))
+
+
+@converter("RealDiv", "Div", folds=True)
+def divide(c: Context, x: Value, y: Value) -> Value:
+    if is_float(x.dtype):
+        return c.apply(R.divide, *c.broadcast(x, y))
+    return _divide(c, "TruncateDiv", x, y)
+
+
+@converter(*_DIVISIONS, folds=True)
+def rounding_divide(c: Context, x: Value, y: Value) -> Value:
+    return _divide(c, c.op, x, y)
+
+
+def _divide(c: Context, name: str, x: Value, y: Value) -> Value:
+    function, on_host = _DIVISIONS[name]
+    safe = y.is_constant and bool(np.all(y.elements))
+    if safe and (folded := fold(c, on_host, x.dtype, x, y)):
+        return folded
+    x, y = c.broadcast(x, y)
+    if not safe and not is_float(x.dtype):
+        divisors = c.broadcast_to(y, c.common_shape(x.shape, y.shape))
+        nonzero = c.apply(_not_equal, divisors, c.scalar(0, y.dtype))
+        c.tokens.append(c.tensor(c.apply(op.check_all, nonzero, f"{c.node}: division by zero")))
+    return c.apply(_ours(function), x, y)
+
+
+@converter("Pow")
+def power(c: Context, x: Value, y: Value) -> Value:
+    if y.is_constant and y.rank == 0 and y.elements == 2:
+        return compute(c, "Square", x)
+    if not is_float(x.dtype):
+        raise UnsupportedOpError("on integers")
+    return c.apply(R.power, *c.broadcast(x, y))
+
+
+@converter("BiasAdd")
+def bias_add(c: Context, x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
+    expect(x.rank >= 2, "the input must have rank 2 or more")
+    axis = x.rank - 1 if data_format == "NHWC" else 1
+    shape = [*x.shape[:axis], *bias.shape, *x.shape[axis + 1 :]]
+    x = c.with_shape(x, shape, "the input")
+    return compute(c, "AddV2", x, c.reshape(bias, [*bias.shape, *[1] * (x.rank - 1 - axis)]))
+
+
+@converter("Cast", folds=True)
+def cast(c: Context, x: Value, *, DstT: str) -> Value:
+    if DstT == x.dtype:
+        return x
+    if "complex" in DstT or "string" in (DstT, x.dtype):
+        raise UnsupportedOpError(f"from {x.dtype} to {DstT}")
+    if x.elements is not None and x.is_constant and not (is_float(x.dtype) and "int" in DstT):
+        return Value.of_array(x.elements.astype(DstT))
+    if DstT == "bool":
+        return compute(c, "NotEqual", x, c.scalar(0, x.dtype))
+    if DstT in HOST_DTYPES and (folded := fold(c, functools.partial(_cast, c, DstT), DstT, x)):
+        return folded
+    result = c.apply(R.astype, x, DstT)
+    result.covered_rows = x.covered_rows if DstT in HOST_DTYPES else None
+    return result
+
+
+def _cast(c: Context, dtype: str, scalar: Expr) -> Any:
+    # Sizes stay as they are, so that they are still known to be equal after a round trip.
+    narrowed = scalar if c.is_made_of_sizes(scalar) else scalar.astype(dtype)
+    return narrowed.astype("int64")
+
+
+@converter("SelectV2", folds=True)
+def select_v2(c: Context, condition: Value, x: Value, y: Value) -> Value:
+    folded = fold(c, select, x.dtype, condition, x, y)
+    return folded or c.apply(R.where, *c.broadcast(condition, x, y))
+
+
+@converter("Select", folds=True)
+def select_rows(c: Context, condition: Value, x: Value, y: Value) -> Value:
+    y = c.with_shape(y, x.shape, "the second operand")
+    if condition.rank == 1 and x.rank > 1:
+        rows = c.with_shape(condition, x.shape[:1], "the condition")
+        condition = c.reshape(rows, [x.shape[0], *[1] * (x.rank - 1)])
+    elif condition.rank:
+        condition = c.with_shape(condition, x.shape, "the condition")
+    return select_v2(c, condition, x, y)

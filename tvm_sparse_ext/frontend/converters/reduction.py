@@ -1,0 +1,53 @@
+"""Reductions along axes, and softmax."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import relax, tirx
+
+from ... import op
+from ...op.operands import expect
+from ...tir_utils import Dim, as_expr, maximum, minimum, product, static
+from ..context import Context
+from ..registry import converter
+from ..values import Value, as_array
+
+_ON_HOST: dict[str, Callable[..., Dim]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": maximum,
+    "min": minimum,
+    "all": tirx.all,
+    "any": tirx.any,
+}
+
+
+@converter("Sum", "Mean", "Prod", "Max", "Min", "All", "Any", folds=True)
+def reduction(c: Context, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+    along = [c.axis(axis, x.rank) for axis in c.integers(axes, "axes")]
+    expect(len(set(along)) == len(along), f"the axes {along} repeat")
+    return reduce(c, x, c.op.lower(), along, keep_dims)
+
+
+def reduce(c: Context, x: Value, combiner: str, axes: Sequence[int], keep: bool = False) -> Value:
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    count = static(c.simplify(product(x.shape[axis] for axis in axes)))
+    if combiner in _ON_HOST and x.fits_on_host and count and (arrays := c.on_host(x)):
+        rows = np.moveaxis(arrays[0], axes, range(len(axes))).reshape(count, -1).T.tolist()
+        totals = [functools.reduce(_ON_HOST[combiner], map(as_expr, row)) for row in rows]
+        result = Value.of_elements(as_array(list(map(c.simplify, totals))).reshape(kept), x.dtype)
+    elif count == 1:
+        result = c.reshape(x, kept)
+    else:
+        result = c.apply(op.reduce, x, combiner=combiner, axes=axes)
+    if keep:
+        return c.reshape(result, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return result
+
+
+@converter("Softmax")
+def softmax(c: Context, x: Value) -> Value:
+    expect(x.rank > 0, "the logits must not be a scalar")
+    return c.apply(relax.op.nn.softmax, x)

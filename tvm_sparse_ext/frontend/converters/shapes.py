@@ -1,0 +1,197 @@
+"""Operators that read, change or fill shapes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+
+from ... import op
+from ...op.checks import equal_shapes, valid_shape
+from ...op.operands import best_known, expect
+from ...tir_utils import (
+    Dim,
+    all_of,
+    any_of,
+    as_expr,
+    describe,
+    equal,
+    maximum,
+    product,
+    select,
+    static,
+)
+from ..context import Context
+from ..registry import converter
+from ..values import Value
+
+
+@converter("Shape")
+def shape(_c: Context, x: Value, *, out_type: str = "int32") -> Value:
+    return Value.of_elements(x.shape, out_type)
+
+
+@converter("ShapeN")
+def shape_n(c: Context, *values: Value, out_type: str = "int32") -> list[Value]:
+    return [shape(c, value, out_type=out_type) for value in values]
+
+
+@converter("Size")
+def size(_c: Context, x: Value, *, out_type: str = "int32") -> Value:
+    return Value.of_elements(x.size, out_type)
+
+
+@converter("Rank")
+def rank(_c: Context, x: Value) -> Value:
+    return Value.of_elements(x.rank, "int32")
+
+
+@converter("EnsureShape", folds=True)
+def ensure_shape(c: Context, x: Value, *, shape: Sequence[int | None] | None) -> Value:
+    if shape is None:
+        return x
+    expect(len(shape) == x.rank, f"the tensor must have rank {len(shape)}")
+    sizes = [own if wanted is None else wanted for own, wanted in zip(x.shape, shape, strict=True)]
+    return c.with_shape(x, sizes, "the tensor")
+
+
+@converter("Reshape", sizes=[1], folds=True)
+def reshape(c: Context, x: Value, shape: Value) -> Value:
+    c.on_host(x)
+    wanted = c.sizes(shape)
+    message = ["cannot reshape ", *describe(x.shape), " to ", *describe(wanted)]
+    open_axes = [axis for axis, size in enumerate(wanted) if not c.proves(as_expr(size) >= 0)]
+    sizes = list(wanted)
+    if open_axes:
+        inferring = [equal(wanted[axis], -1) for axis in open_axes]
+        c.require(sum(flag.astype("int64") for flag in inferring) <= 1, message)
+        given = [c.simplify(select(equal(size, -1), 1, size)) for size in wanted]
+        missing = _missing_size(c, x.shape, given)
+        for axis, flag in zip(open_axes, inferring, strict=True):
+            sizes[axis] = c.simplify(select(flag, missing, wanted[axis]))
+    if not c.same(product(sizes), x.size):
+        sizes = c.new_shape(sizes)
+        c.require(equal(product(sizes), x.size), message)
+    elif any(not c.is_made_of_sizes(size) or (static(size) or 0) < 0 for size in sizes):
+        sizes = c.new_shape(sizes)
+    return c.reshape(x, [c.name_size(size) for size in sizes])
+
+
+def _missing_size(c: Context, shape: Sequence[Dim], given: Sequence[Dim]) -> Dim:
+    """What -1 stands for. TensorFlow ignores sizes of zero when the new shape has one."""
+    rest, divisors = list(shape), []
+    for size in given:
+        twin = next((axis for axis, own in enumerate(rest) if c.same(own, size)), None)
+        if twin is None:
+            divisors.append(size)
+        else:
+            del rest[twin]
+    has_zero = any_of(*(equal(size, 0) for size in divisors))
+    elements = product(select(has_zero, maximum(size, 1), size) for size in rest)
+    return c.simplify(as_expr(elements) // product(maximum(size, 1) for size in divisors))
+
+
+@converter("ExpandDims", folds=True)
+def expand_dims(c: Context, x: Value, axis: Value) -> Value:
+    c.on_host(x)
+    return _insert_axis(c, x, c.axis(axis, x.rank + 1))
+
+
+def _insert_axis(c: Context, x: Value, axis: int) -> Value:
+    return c.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]])
+
+
+@converter("Squeeze", folds=True)
+def squeeze(c: Context, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
+    c.on_host(x)
+    axes = {c.axis(axis, x.rank) for axis in squeeze_dims}
+    if not axes:
+        axes = {axis for axis, size in enumerate(x.shape) if static(size) == 1}
+        # The rank must be static, so an open size is taken to stay.
+        open_sizes = [size for size in x.shape if static(size) is None]
+        message = ["Squeeze without axes would change the rank for ", *describe(x.shape)]
+        c.require(all_of(*(~equal(size, 1) for size in open_sizes)), message)
+    ones = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    c.require(*equal_shapes("the squeezed tensor", x.shape, ones))
+    return c.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+@converter("Transpose", folds=True)
+def transpose(c: Context, x: Value, perm: Value) -> Value:
+    return permute(c, x, [c.axis(axis, x.rank) for axis in c.integers(perm, "a permutation")])
+
+
+def permute(c: Context, x: Value, axes: Sequence[int]) -> Value:
+    expect(sorted(axes) == list(range(x.rank)), f"{axes} is not a permutation of {x.rank} axes")
+    if list(axes) == sorted(axes):
+        return x
+    if arrays := c.on_host(x):
+        return Value.of_elements(arrays[0].transpose(axes), x.dtype)
+    return c.apply(relax.op.permute_dims, x, list(axes))
+
+
+@converter("ConcatV2", folds=True)
+def concat_v2(c: Context, *operands: Value) -> Value:
+    return concatenate(c, operands[:-1], c.axis(operands[-1], operands[0].rank))
+
+
+@converter("Concat", folds=True)
+def concat(c: Context, axis: Value, *values: Value) -> Value:
+    return concat_v2(c, *values, axis)
+
+
+def concatenate(c: Context, values: Sequence[Value], axis: int) -> Value:
+    expect(len({(x.rank, x.dtype) for x in values}) == 1, "the operands differ in rank or dtype")
+    common = [best_known(*sizes) for sizes in zip(*(x.shape for x in values), strict=True)]
+    values = [
+        c.with_shape(x, [*common[:axis], x.shape[axis], *common[axis + 1 :]], "each operand")
+        for x in values
+    ]
+    values = [x for x in values if static(x.shape[axis]) != 0] or values[:1]
+    if len(values) == 1:
+        return values[0]
+    if arrays := c.on_host(*values):
+        return Value.of_elements(np.concatenate(arrays, axis), values[0].dtype)
+    return c.apply(relax.op.concat, values, axis)
+
+
+@converter("Pack", folds=True)
+def pack(c: Context, *values: Value, axis: int = 0) -> Value:
+    c.on_host(*values)
+    axis = c.axis(axis, values[0].rank + 1)
+    expect(len({x.rank for x in values}) == 1, "the operands differ in rank")
+    return concatenate(c, [_insert_axis(c, x, axis) for x in values], axis)
+
+
+@converter("Fill", sizes=[0], folds=True)
+def fill(c: Context, shape: Value, value: Value) -> Value:
+    expect(value.rank == 0, "the value must be a scalar")
+    return c.broadcast_to(value, c.new_shape(c.sizes(shape)))
+
+
+@converter("ZerosLike", "OnesLike")
+def filled_like(c: Context, x: Value) -> Value:
+    return c.broadcast_to(c.scalar(c.op == "OnesLike", x.dtype), x.shape)
+
+
+@converter("BroadcastTo", sizes=[1], folds=True)
+def broadcast_to(c: Context, x: Value, shape: Value) -> Value:
+    sizes = c.new_shape(c.sizes(shape))
+    expect(x.rank <= len(sizes), "the tensor has more axes than the shape")
+    pairs = zip(x.shape, sizes[len(sizes) - x.rank :], strict=True)
+    fits = all_of(*(any_of(equal(own, size), equal(own, 1)) for own, size in pairs))
+    c.require(fits, ["cannot broadcast ", *describe(x.shape), " to ", *describe(sizes)])
+    return c.broadcast_to(x, sizes)
+
+
+@converter("Tile", sizes=[1], folds=True)
+def tile(c: Context, x: Value, multiples: Value) -> Value:
+    counts = c.sizes(multiples)
+    expect(len(counts) == x.rank, f"there must be {x.rank} multiples")
+    c.require(*valid_shape([*x.shape, *counts]))
+    pairs = list(zip(x.shape, counts, strict=True))
+    sizes = [c.name_size(size * count) for size, count in pairs]
+    if all(1 in (static(size), static(count)) for size, count in pairs):
+        return c.broadcast_to(x, sizes)
+    if Value(x.dtype, tuple(sizes)).fits_on_host and (arrays := c.on_host(x)):
+        return Value.of_elements(np.tile(arrays[0], counts), x.dtype)
+    return c.apply(op.tile, x, sizes)

@@ -1,0 +1,142 @@
+"""Operators that cut windows out of a tensor."""
+
+from collections.abc import Sequence
+
+from ... import op
+from ...op.operands import expect
+from ...tir_utils import Dim, all_of, as_expr, clamp, describe, equal, maximum, select, static
+from ..context import Context
+from ..registry import converter
+from ..values import Value
+
+
+def window(
+    c: Context, x: Value, begin: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int] = ()
+) -> Value:
+    """The window must be known to lie inside `x`."""
+    strides = strides or [1] * x.rank
+    begin, sizes = [c.simplify(b) for b in begin], [c.name_size(size) for size in sizes]
+    if c.same_shape(sizes, x.shape) and all(stride == 1 for stride in strides):
+        return x
+    if all(isinstance(number, int) for number in [*begin, *sizes]) and (arrays := c.on_host(x)):
+        array = arrays[0][(*(slice(b, None, s) for b, s in zip(begin, strides, strict=True)), ...)]
+        return Value.of_elements(array[(*(slice(size) for size in sizes), ...)], x.dtype)
+    return c.apply(op.window, x, begin, sizes, strides)
+
+
+@converter("Slice", sizes=[1, 2], folds=True)
+def slice_(c: Context, x: Value, begin: Value, size: Value) -> Value:
+    starts, given = c.sizes(begin), c.sizes(size)
+    expect(len(starts) == len(given) == x.rank, f"begin and size must have {x.rank} elements")
+    sizes = [
+        c.simplify(select(equal(count, -1), own - start, count))
+        for own, start, count in zip(x.shape, starts, given, strict=True)
+    ]
+    inside = (
+        all_of(start >= 0, count >= 0, start <= own, count <= own - start)
+        for own, start, count in zip(x.shape, starts, sizes, strict=True)
+    )
+    where = [*describe(given), " at ", *describe(starts)]
+    c.require(all_of(*inside), ["the slice of ", *where, " leaves the shape ", *describe(x.shape)])
+    return window(c, x, starts, sizes)
+
+
+def _strided_range(size: Dim, begin: Dim | None, end: Dim | None, stride: int) -> tuple[Dim, Dim]:
+    """The first position and the length of `[begin:end:stride]`."""
+    low, high = (0, size) if stride > 0 else (-1, size - 1)
+
+    def resolve(position: Dim | None, default: Dim) -> Dim:
+        if position is None:
+            return default
+        return clamp(select(as_expr(position) < 0, position + size, position), low, high)
+
+    first = resolve(begin, low if stride > 0 else high)
+    last = resolve(end, high if stride > 0 else low)
+    span = last - first if stride > 0 else first - last
+    return first, (maximum(span, 0) + abs(stride) - 1) // abs(stride)
+
+
+@converter("StridedSlice", sizes=[1, 2], folds=True)
+def strided_slice(
+    c: Context,
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Value:
+    specs = list(zip(c.sizes(begin), c.sizes(end), c.integers(strides, "strides"), strict=True))
+    expect(ellipsis_mask.bit_count() <= 1, "there may be only one ellipsis")
+    ellipsis_mask = ellipsis_mask or 1 << len(specs)
+    named = sum(not (ellipsis_mask | new_axis_mask) >> place & 1 for place in range(len(specs)))
+    expect(named <= x.rank, f"too many indices for rank {x.rank}")
+    starts: list[Dim] = []
+    sizes: list[Dim] = []
+    steps: list[int] = []
+    shape: list[Dim] = []
+    for place in range(max(len(specs), ellipsis_mask.bit_length())):
+        if ellipsis_mask >> place & 1:
+            whole = x.shape[len(starts) :][: x.rank - named]
+            starts, steps = starts + [0] * len(whole), steps + [1] * len(whole)
+            sizes, shape = [*sizes, *whole], [*shape, *whole]
+            continue
+        if new_axis_mask >> place & 1:
+            shape.append(1)
+            continue
+        own, (first, last, stride) = x.shape[len(starts)], specs[place]
+        expect(stride != 0, "a stride must not be zero")
+        if shrink_axis_mask >> place & 1:
+            message = ["index ", first, " is outside an axis of size ", own]
+            c.require(all_of(first >= -own, first < own), message)
+            first, count, stride = select(as_expr(first) < 0, first + own, first), 1, 1
+        else:
+            first = None if begin_mask >> place & 1 else first
+            last = None if end_mask >> place & 1 else last
+            first, count = _strided_range(own, first, last, stride)
+            shape.append(c.name_size(count))
+        starts, sizes, steps = [*starts, first], [*sizes, count], [*steps, stride]
+    result = c.reshape(window(c, x, starts, sizes, steps), shape)
+    is_first_column = x.rank == 2 and result.rank == 1 and static(c.simplify(starts[1])) == 0
+    if is_first_column and steps[0] == 1 and c.same_shape(result.shape, x.shape[:1]):
+        result.covered_rows = x.covered_rows if shrink_axis_mask == 2 else None
+    return result
+
+
+def _pieces(c: Context, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
+    pieces = []
+    begin: list[Dim] = [0] * x.rank
+    for length in lengths:
+        pieces.append(window(c, x, begin, [*x.shape[:axis], length, *x.shape[axis + 1 :]]))
+        begin[axis] += length
+    return pieces
+
+
+@converter("Unpack", folds=True)
+def unpack(c: Context, x: Value, *, num: int, axis: int = 0) -> list[Value]:
+    axis = c.axis(axis, x.rank)
+    c.require(equal(x.shape[axis], num), [f"cannot unpack {num} from a size of ", x.shape[axis]])
+    shape = [*x.shape[:axis], *x.shape[axis + 1 :]]
+    return [c.reshape(piece, shape) for piece in _pieces(c, x, axis, [1] * num)]
+
+
+@converter("Split", folds=True)
+def split(c: Context, axis: Value, x: Value, *, num_split: int) -> list[Value]:
+    along = c.axis(axis, x.rank)
+    size = x.shape[along]
+    c.require(equal(size % num_split, 0), ["cannot split a size of ", size, f" in {num_split}"])
+    return _pieces(c, x, along, [size // num_split] * num_split)
+
+
+@converter("SplitV", sizes=[1], folds=True)
+def split_v(c: Context, x: Value, sizes: Value, axis: Value) -> list[Value]:
+    along, given = c.axis(axis, x.rank), c.sizes(sizes)
+    rest = x.shape[along] - sum(maximum(size, 0) for size in given)
+    lengths = [c.simplify(select(equal(size, -1), rest, size)) for size in given]
+    valid = all_of(equal(sum(lengths), x.shape[along]), *(size >= 0 for size in lengths))
+    c.require(valid, ["cannot split a size of ", x.shape[along], " into ", *describe(given)])
+    return _pieces(c, x, along, lengths)

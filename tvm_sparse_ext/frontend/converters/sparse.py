@@ -1,0 +1,67 @@
+"""Operators on sparse tensors."""
+
+from typing import Any
+
+from ... import op
+from ...op.operands import expect
+from ...op.reshape import countable
+from ...tir_utils import as_expr, describe, equal, product
+from ..context import Context
+from ..registry import converter
+from ..values import Value
+
+
+def shape_operand(c: Context, shape: Value, dtype: str = "int64") -> Any:
+    """The sizes on the host, or the tensor itself when even their number is open."""
+    expect(shape.rank == 1 and shape.dtype == dtype, f"a shape must be a vector of {dtype}")
+    return c.sizes(shape) if shape.fits_on_host else shape
+
+
+@converter("SparseReshape", sizes=[1, 2])
+def sparse_reshape(c: Context, indices: Value, shape: Value, new_shape: Value) -> list[Value]:
+    old, new = shape_operand(c, shape), shape_operand(c, new_shape)
+    resolved = None
+    if isinstance(old, list) and isinstance(new, list):
+        c.require(*countable(old))
+        c.note_sizes(old)
+        if all(c.proves(as_expr(size) >= 0) for size in new):
+            # Nothing is left to infer, so the shape stays symbolic and costs no kernel.
+            resolved = new_shape
+            message = ["cannot reshape ", *describe(old), " to ", *describe(new)]
+            c.require(equal(product(old), product(new)), message)
+        else:
+            old, new = shape, new_shape
+    new_indices, computed = c.apply(op.sparse_reshape, indices, old, new, node=c.node)
+    return [new_indices, resolved or computed]
+
+
+@converter("SparseFillEmptyRows", sizes=[2])
+def sparse_fill_empty_rows(
+    c: Context, indices: Value, values: Value, shape: Value, default: Value
+) -> list[Value]:
+    sizes = shape_operand(c, shape)
+    if isinstance(sizes, list) and sizes:
+        sizes[:1] = c.new_shape(sizes[:1])
+    filled, new_values, empty, reverse_map = c.apply(
+        op.sparse_fill_empty_rows, indices, values, sizes, default, node=c.node
+    )
+    # Ids and their weights are filled apart, and must still be known to be as many.
+    filled = c.shared(("filled", indices, shape), lambda: filled)
+    filled.covered_rows = empty.shape[0]
+    return [filled, c.relabel(new_values, filled.shape[:1]), empty, reverse_map]
+
+
+@converter("SparseToDense", sizes=[1])
+def sparse_to_dense(
+    c: Context,
+    indices: Value,
+    shape: Value,
+    values: Value,
+    default: Value,
+    *,
+    validate_indices: bool = True,
+) -> Value:
+    sizes = shape_operand(c, shape, shape.dtype)
+    if isinstance(sizes, list):
+        sizes = c.new_shape(sizes)
+    return c.apply(op.sparse_to_dense, indices, sizes, values, default, validate_indices, node=c.node)

@@ -1,0 +1,112 @@
+"""The neutral graph. Nodes use TensorFlow's operator names, operands and attributes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InvalidModelError
+from ..signature import Composite
+
+Shapes = Mapping[str, Sequence[int | None]]
+"""The `shape=` option: for some inputs, a size for each axis, or None or -1 to leave it open."""
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    name: str
+    op: str
+    inputs: list["Tensor"] = field(default_factory=list)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    #: Nodes that must run too, such as assertions.
+    controls: list["Node"] = field(default_factory=list)
+
+    def __getitem__(self, index: int) -> "Tensor":
+        return Tensor(self, index)
+
+    def __repr__(self) -> str:
+        return f"{self.op} node {self.name!r}"
+
+    @property
+    def predecessors(self) -> list["Node"]:
+        return [*self.controls, *(tensor.node for tensor in self.inputs)]
+
+
+class Tensor(NamedTuple):
+    node: Node
+    port: int
+
+
+@dataclass
+class Graph:
+    #: Placeholder nodes by input name.
+    inputs: dict[str, Node]
+    outputs: dict[str, Tensor]
+    composites: list[Composite] = field(default_factory=list)
+
+
+def placeholder(name: str, dtype: str, shape: Sequence[int | None] | None) -> Node:
+    return Node(name, "Placeholder", attrs={"dtype": dtype, "shape": shape})
+
+
+def constant(value: Any, dtype: str | None = None, name: str = "constant") -> Tensor:
+    array = np.asarray(value, dtype)
+    return Node(name, "Const", attrs={"value": lambda: array})[0]
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """The nodes that `roots` need, each after its predecessors. A loop is cut where it closes."""
+    order: list[Node] = []
+    finished: dict[Node, bool] = {}
+    for root in roots:
+        stack = [(root, False)]
+        while stack:
+            node, expanded = stack.pop()
+            if expanded:
+                finished[node] = True
+                order.append(node)
+            elif node not in finished:
+                finished[node] = False
+                stack.append((node, True))
+                if node.op != "NextIteration":
+                    stack.extend((earlier, False) for earlier in reversed(node.predecessors))
+            elif not finished[node]:
+                raise InvalidModelError(f"the graph has a cycle through {node}")
+    return order
+
+
+def bare_name(name: str) -> str:
+    """A tensor's name without the `:0` that users may or may not write."""
+    return name.removesuffix(":0")
+
+
+def apply_shapes(graph: Graph, shapes: Shapes) -> None:
+    """Supplies missing ranks and pins sizes."""
+    nodes = {bare_name(name): node for name, node in graph.inputs.items()}
+    for name, sizes in shapes.items():
+        if bare_name(name) not in nodes:
+            raise InvalidModelError(f"shape= names {name!r}, but the inputs are {list(graph.inputs)}")
+        attrs = nodes[bare_name(name)].attrs
+        given = [None if size is None or size == -1 else int(size) for size in sizes]
+        own = given if attrs["shape"] is None else list(attrs["shape"])
+        pairs = list(zip(own, given, strict=False))
+        clash = any(None not in pair and pair[0] != pair[1] for pair in pairs)
+        if len(own) != len(given) or clash or any((size or 0) < 0 for size in given):
+            raise InvalidModelError(f"shape= gives {given} for input {name!r}, which is {own}")
+        attrs["shape"] = [b if a is None else a for a, b in pairs]
+
+
+def composites_by_name(graph: Graph) -> list[Composite]:
+    """Sparse inputs `x`, `x_1`, `x_2` of a model that saved no structure, told by their types."""
+    taken = {part for composite in graph.composites for part in composite.parts}
+    found = []
+    for name in graph.inputs:
+        parts = (name, f"{name}_1", f"{name}_2")
+        if taken.intersection(parts) or not set(parts) <= graph.inputs.keys():
+            continue
+        indices, values, shape = (graph.inputs[part].attrs for part in parts)
+        ranks = [len(attrs["shape"] or ()) for attrs in (indices, values, shape)]
+        if ranks == [2, 1, 1] and indices["dtype"] == shape["dtype"] == "int64":
+            found.append(Composite(name, "sparse", parts))
+    return found

@@ -1,0 +1,49 @@
+"""The public importers."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tflite
+import tvm
+
+from .convert import to_relax
+from .graph import Shapes
+from .readers.files import is_tflite
+from .readers.tensorflow import read_tensorflow
+from .readers.tflite import read_tflite
+
+
+def from_tensorflow(
+    source: Any,
+    *,
+    signature: str | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    shape: Shapes | None = None,
+) -> tvm.IRModule:
+    """Imports a SavedModel folder, a `.pb` or `.pbtxt` file, a GraphDef or a ConcreteFunction.
+
+    The module's `main` takes the flat inputs under their names. Several outputs form a tuple, in
+    the sorted order of theirs. `inputs` and `outputs` cut the graph at named tensors, and `shape`
+    supplies a rank or pins sizes, as in `{"x": [None, 8]}`.
+    """
+    return to_relax(read_tensorflow(source, signature, inputs, outputs), shape)
+
+
+def from_tflite(
+    source: Any, *, signature: str | None = None, shape: Shapes | None = None
+) -> tvm.IRModule:
+    """Imports a TFLite model from a path, bytes or a `tflite.Model`, as `from_tensorflow` does."""
+    return to_relax(read_tflite(source, signature), shape)
+
+
+def is_tflite_source(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if path.suffix.lower() == ".tflite" or not (path.is_file() and os.access(path, os.R_OK)):
+            return path.suffix.lower() == ".tflite"
+        with path.open("rb") as file:
+            return is_tflite(file.read(8))
+    return isinstance(source, bytes | bytearray | memoryview | tflite.Model)

@@ -1,0 +1,37 @@
+"""Opens model files, and says what is wrong with those that are not what they seem."""
+
+from pathlib import Path
+
+from ...errors import InvalidModelError
+
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+
+
+def read_model_file(path: Path) -> bytes:
+    if path.suffix.lower() in _KERAS_SUFFIXES:
+        raise InvalidModelError(
+            f"{path} is a Keras file. Export it first: "
+            f"keras.saving.load_model({str(path)!r}).export('saved_model')"
+        )
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidModelError(f"cannot read {path}: {error.strerror}") from None
+    if not data:
+        raise InvalidModelError(f"{path} is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise InvalidModelError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    return data
+
+
+def is_tflite(data: bytes) -> bool:
+    return data[4:8] == b"TFL3"
+
+
+def choose_signature(offered: list[str], wanted: str | None) -> str:
+    if wanted is None and len(offered) == 1:
+        return offered[0]
+    if (wanted or "serving_default") not in offered:
+        problem = f"no signature {wanted!r}" if wanted else "no default signature"
+        raise InvalidModelError(f"the model has {problem}; choose one of {sorted(offered)}")
+    return wanted or "serving_default"

@@ -1,0 +1,103 @@
+"""TensorFlow's protocol buffers as plain Python values."""
+
+import functools
+import importlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ...errors import Error, InvalidModelError
+from .files import read_model_file
+
+_MOST_SPLAT_ELEMENTS = 2**31  # a constant may name one value and any shape
+
+
+def tensorflow(module: str = "") -> ModuleType:
+    """Imports TensorFlow, or one of its modules, on first use."""
+    try:
+        return importlib.import_module(f"tensorflow.{module}".rstrip("."))
+    except ImportError as error:
+        raise Error(
+            f"reading this model needs TensorFlow ({error}); install tvm-sparse-ext[tensorflow]"
+        ) from None
+
+
+def parse_file(path: Path, message: Any) -> Any:
+    """Fills `message` from a binary file, or from a text one named `.pbtxt`."""
+    from google.protobuf import message as binary_format
+    from google.protobuf import text_format
+
+    data, kind = read_model_file(path), message.DESCRIPTOR.name
+    try:
+        if path.suffix.lower() == ".pbtxt":
+            text_format.Parse(data.decode("utf-8-sig"), message)
+        else:
+            message.ParseFromString(data)
+    except (binary_format.DecodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
+        reason = repr(str(error)[:200])
+        raise InvalidModelError(f"{path} is cut off or is not a {kind}: {reason}") from None
+    return message
+
+
+@functools.cache
+def op_definition(op: str) -> Any:
+    """The OpDef, or None for an operator that TensorFlow does not know."""
+    return tensorflow("python.framework.op_def_registry").get(op)
+
+
+def dtype_name(code: int) -> str:
+    try:
+        return tensorflow().as_dtype(code).base_dtype.name
+    except TypeError:
+        raise InvalidModelError(f"the model uses an unknown dtype, number {code}") from None
+
+
+def shape_list(shape: Any) -> list[int | None] | None:
+    return None if shape.unknown_rank else [None if d.size < 0 else d.size for d in shape.dim]
+
+
+def tensor_array(tensor: Any) -> np.ndarray:
+    shape = [dim.size for dim in tensor.tensor_shape.dim]
+    if not tensor.tensor_content and np.prod(shape, dtype=float) > _MOST_SPLAT_ELEMENTS:
+        raise InvalidModelError(f"a constant of shape {shape} is over the limit of 2^31 elements")
+    return tensorflow().make_ndarray(tensor)
+
+
+def _attribute(value: Any) -> Any:
+    def convert(kind: str, item: Any) -> Any:
+        if kind == "tensor":
+            return functools.partial(tensor_array, item)
+        if kind == "s":
+            return item.decode(errors="surrogateescape")
+        return {"type": dtype_name, "shape": shape_list}.get(kind, lambda same: same)(item)
+
+    kind = value.WhichOneof("value")
+    if kind == "list":
+        return [convert(key.name, x) for key, items in value.list.ListFields() for x in items]
+    return kind and convert(kind, getattr(value, kind))
+
+
+def attributes(node_def: Any) -> dict[str, Any]:
+    """A node's attributes, with the defaults that an exporter may have stripped."""
+    definition = op_definition(node_def.op)
+    declared = definition.attr if definition else []
+    values = {a.name: a.default_value for a in declared if a.HasField("default_value")}
+    values.update(node_def.attr)
+    wanted = (key for key in values if not key.startswith("_") or key == "_output_shapes")
+    return {key: _attribute(values[key]) for key in wanted}
+
+
+def output_arguments(node_def: Any) -> list[tuple[str, str]]:
+    """For each output of a node, the name of its argument in the OpDef and its dtype."""
+    definition, attrs = op_definition(node_def.op), attributes(node_def)
+    outputs = []
+    for argument in definition.output_arg if definition else []:
+        if argument.type_list_attr:
+            dtypes = attrs.get(argument.type_list_attr, [])
+        else:
+            dtype = dtype_name(argument.type) if argument.type else attrs.get(argument.type_attr)
+            dtypes = [dtype] * min(attrs.get(argument.number_attr, 1), 2**16)
+        outputs += [(argument.name, dtype) for dtype in dtypes]
+    return outputs

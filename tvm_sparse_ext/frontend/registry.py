@@ -1,0 +1,41 @@
+"""The table of converters."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`function(context, *operands, **attributes)` gives a node's output or outputs."""
+
+    function: Callable[..., Any]
+    #: The attributes that the function takes.
+    attributes: frozenset[str]
+    #: Operands that hold sizes, and so are wanted on the host.
+    sizes: Collection[int]
+    #: Whether it can work on the host, given small integer operands that are there.
+    folds: bool
+    #: Whether it never fails, and so may run although its branch is not taken.
+    total: bool
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converter(
+    *ops: str, sizes: Collection[int] = (), folds: bool = False, total: bool = False
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        attributes = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        for op in ops:
+            if op in CONVERTERS:
+                raise ValueError(f"{op} already has a converter")
+            CONVERTERS[op] = Converter(function, attributes, sizes, folds, total)
+        return function
+
+    return register

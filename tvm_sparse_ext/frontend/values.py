@@ -1,0 +1,80 @@
+"""What the importer knows about one tensor of the graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..relax_utils import shape_of
+from ..tir_utils import Dim, Expr, dtype_of, plain, product, static
+
+HOST_DTYPES = ("int32", "int64", "bool")
+HOST_SIZE = 64
+"""Integer tensors up to this size can be worked out during import, on symbolic sizes."""
+
+
+@dataclass(eq=False)
+class Value:
+    """A Relax tensor, or elements known during import, or both.
+
+    `elements` is a typed array for a constant. For shape arithmetic it is an object array of
+    numbers and TIR expressions. Such a value costs a kernel only if it is ever used as a tensor.
+    """
+
+    dtype: str
+    shape: tuple[Dim, ...]
+    expr: Expr | None = None
+    elements: np.ndarray | None = None
+    #: Set when the first column is sorted and holds every row below this number and no other.
+    covered_rows: Dim | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return plain(product(self.shape))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.elements is not None and (self.elements.dtype != object or self.dtype == "string")
+
+    @property
+    def fits_on_host(self) -> bool:
+        sizes = [static(size) for size in self.shape]
+        return self.dtype in HOST_DTYPES and None not in sizes and self.size <= HOST_SIZE
+
+    @classmethod
+    def of_tensor(cls, expr: Expr) -> "Value":
+        return cls(dtype_of(expr), tuple(shape_of(expr)), expr)
+
+    @classmethod
+    def of_array(cls, array: np.ndarray) -> "Value":
+        dtype = "string" if array.dtype == object else array.dtype.name
+        return cls(dtype, array.shape, elements=array)
+
+    @classmethod
+    def of_elements(cls, elements: np.ndarray | Sequence[Dim] | Dim, dtype: str) -> "Value":
+        """Takes the result of NumPy indexing on the elements of other values."""
+        array = as_array(elements)
+        if array.dtype == object and dtype != "string":
+            numbers = [static(item) if isinstance(item, Expr) else item for item in array.flat]
+            if None not in numbers:
+                array = np.array(numbers).reshape(array.shape)
+        if array.dtype != object:
+            array = array.astype(dtype, copy=False)
+        return cls(dtype, array.shape, elements=array)
+
+
+def as_array(elements: np.ndarray | Sequence[Dim] | Dim) -> np.ndarray:
+    """Like `np.asarray`, which would take a TIR expression for a sequence."""
+    if isinstance(elements, np.ndarray | np.generic):
+        return np.asarray(elements)
+    if isinstance(elements, list | tuple):
+        return np.fromiter(elements, object, len(elements))
+    return np.fromiter([elements], object, 1).reshape(())
+
+
+Guard = tuple[tuple[Value, bool], ...]
+"""The predicates that a tensor exists under, each with the value that it must have."""

@@ -1,0 +1,103 @@
+"""Element-wise functions and reductions with TensorFlow's edge cases."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from tvm import te, tirx
+
+from ..tir_utils import Buffer, Dim, Expr, as_expr, const, is_float, product, static
+from . import scalar
+from .indexing import broadcast_element
+from .primitives import Primitives
+from .stage import injective, opaque
+
+COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": operator.add,
+    "mean": operator.add,
+    "sqrtn": operator.add,
+    "prod": operator.mul,
+    "max": scalar.maximum,
+    "min": scalar.minimum,
+    "all": operator.and_,
+    "any": operator.or_,
+}
+_SHORT_SUM = 4096  # a running float32 sum of more terms drifts from TensorFlow's pairwise one
+
+
+def identity(combiner: str, dtype: str) -> Expr:
+    """The result of combining no elements."""
+    if combiner in ("max", "min"):
+        if is_float(dtype):
+            return const(float("-inf" if combiner == "max" else "inf"), dtype)
+        return (tirx.min_value if combiner == "max" else tirx.max_value)(dtype)
+    return const(int(combiner in ("prod", "all")), dtype)
+
+
+def elementwise(function: str, operands: Sequence[te.Tensor], shape: Sequence[Dim]) -> te.Tensor:
+    """Applies one of `scalar.FUNCTIONS` to operands that broadcast to `shape`."""
+    dtype = scalar.result_dtype(function, str(operands[0].dtype))
+
+    def element(*index: Expr) -> Expr:
+        values = (scalar.widen(broadcast_element(x, index, shape)) for x in operands)
+        return scalar.FUNCTIONS[function](*values).astype(dtype)
+
+    return injective(function, shape, element)
+
+
+def reduce(data: te.Tensor, combiner: str, axes: Sequence[int]) -> te.Tensor:
+    """Combines the elements along `axes`, which are dropped."""
+    dtype = str(data.dtype)
+    count = as_expr(product(data.shape[axis] for axis in axes))
+    working = scalar.working_dtype(dtype)
+    known = static(count)
+    if combiner in ("sum", "mean") and is_float(dtype) and (known is None or known > _SHORT_SUM):
+        working = "float64"
+    elif combiner == "mean" and not is_float(dtype):
+        working = "int64"
+    reducer = te.comm_reducer(
+        lambda x, y: COMBINERS[combiner](x, y), lambda _: identity(combiner, working)
+    )
+    shape = [size for axis, size in enumerate(data.shape) if axis not in axes]
+    steps = {axis: te.reduce_axis((const(0), data.shape[axis]), f"k{axis}") for axis in axes}
+
+    def combine(*index: Expr) -> Expr:
+        kept = iter(index)
+        full = [steps[a].var if a in steps else next(kept) for a in range(len(data.shape))]
+        return reducer(data(*full).astype(working), axis=list(steps.values()))
+
+    combined = te.compute(shape, combine, name=combiner)
+    if working == dtype and combiner != "mean":
+        return combined
+
+    def finish(*index: Expr) -> Expr:
+        return normalize(as_expr(combined(*index)), combiner, count).astype(dtype)
+
+    return injective("reduced", shape, finish)
+
+
+def normalize(total: Expr, combiner: str, count: Expr) -> Expr:
+    """The result of `combiner` for `count` elements that add up to `total`."""
+    dtype = str(total.ty.dtype)
+    if combiner == "sqrtn":
+        return total / tirx.sqrt(count.astype(dtype))
+    if combiner == "mean":
+        divide = operator.truediv if is_float(dtype) else scalar.truncate_divide
+        return divide(total, count.astype(dtype))
+    return total
+
+
+def concat(parts: Sequence[te.Tensor], axis: int) -> te.Tensor:
+    """Copies each part in turn. TOPI's tests every element against every part."""
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    rows = product(shape[:axis])
+
+    def body(k: Primitives, *buffers: Buffer) -> None:
+        out, offset = k.flat(buffers[-1], [rows, product(shape[axis:])]), const(0)
+        for part in buffers[:-1]:
+            width = product(part.shape[axis:])
+            source = k.flat(part, [rows, width])
+            k.map([rows, width], lambda r, c, s=source, o=offset: k.store(out, [r, o + c], s[r, c]))
+            offset = k.let(offset + width)
+
+    return opaque("concat", parts, [(shape, str(parts[0].dtype))], body)[0]

@@ -1,0 +1,149 @@
+"""The parallel primitives that every algorithm is written on.
+
+A kernel's own statements run on the host. Only the callbacks given to a primitive run on the
+device, so only they may touch tensors; the host sees elements through `read` and `fetch`.
+A primitive may write a callback's statements more than once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tvm import tirx
+
+from ..tir_utils import Buffer, Dim, Expr, select
+from .builder import Builder
+
+Item = Callable[[Expr], Expr]
+"""Gives a value for a position."""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How the entries of one segment combine into one row of `width` columns."""
+
+    width: Dim
+    initial: Expr
+    #: entry -> ((accumulator, column) -> accumulator, what the entry adds to each tally)
+    step: Callable[[Expr], tuple[Callable[[Expr, Expr], Expr], Sequence[Expr]]]
+    #: (segment, *tallies) -> ((accumulator, column) -> None), which stores the result
+    finish: Callable[..., Callable[[Expr, Expr], None]]
+    #: The dtypes of the scalars that are added up for each segment, such as a count.
+    tallies: Sequence[str] = ("int64",)
+
+
+class Job(IntEnum):
+    """The leading columns of a table of segmented reductions, which has a row for each."""
+
+    ENTRIES = 0
+    SEGMENTS = 1
+    #: Becomes 1 when the entries' segments turn out not to be sorted and in range.
+    IRREGULAR = 2
+    #: For the primitive's own use.
+    START = 3
+
+
+@dataclass(frozen=True)
+class JobKind:
+    """Consecutive jobs that share their code."""
+
+    jobs: range
+    width: int
+    #: (table, job) -> (the segment of an entry, the reduction)
+    describe: Callable[[Buffer, Expr], tuple[Item, Reduction]]
+
+
+class Primitives(Builder, ABC):
+    """A `Builder` that also knows how one kind of device runs things in parallel."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, *index: Dim) -> Expr:
+        """One element of a tensor, on the host."""
+
+    @abstractmethod
+    def fetch(self, buffer: Buffer) -> Buffer:
+        """A small tensor, on the host."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, index: Dim | Sequence[Dim], value: Dim) -> None:
+        """Sets one element of a tensor from the host."""
+
+    @abstractmethod
+    def scratch(self, shape: Sequence[Dim], dtype: str) -> Buffer:
+        """A temporary tensor that lasts until the enclosing scope ends."""
+
+    @abstractmethod
+    def map(self, shape: Sequence[Dim], body: Callable[..., None], cost: Dim = 1) -> None:
+        """Runs `body(*coordinates)` in any order. `cost` is its work, in element copies."""
+
+    @abstractmethod
+    def find(self, count: Dim, *predicates: Item) -> list[Expr]:
+        """For each predicate, the first position where it holds, or `count`."""
+
+    @abstractmethod
+    def total(self, count: Dim, value: Item) -> Expr:
+        """The sum of int64 values, on the host."""
+
+    @abstractmethod
+    def scan(self, count: Dim, value: Item, emit: Callable[[Expr, Expr], None]) -> None:
+        """Calls `emit(position, sum of the int64 values before it)` for each position."""
+
+    @abstractmethod
+    def scatter(self, count: Dim, target: Item, value: Item, output: Buffer) -> None:
+        """Sets `output[target(i)] = value(i)`. Among equal targets the last wins."""
+
+    @abstractmethod
+    def segment_starts(self, count: Dim, key: Item, key_count: Dim, starts: Buffer) -> None:
+        """For sorted keys in [0, key_count), sets `starts[k]`, for k up to and including
+        `key_count`, to the number of keys below k."""
+
+    @abstractmethod
+    def sort(self, count: Dim, key: Item, key_count: Dim, starts: Buffer, ranks: Buffer) -> None:
+        """A stable sort of keys in [0, key_count). Sets `ranks[i]` to the sorted position of
+        item i, and `starts` as `segment_starts` does."""
+
+    @abstractmethod
+    def first_occurrences(self, count: Dim, key: Item, firsts: Buffer) -> None:
+        """Sets `firsts[i]` to the first position whose int64 key equals that of i."""
+
+    @abstractmethod
+    def reduce_segments(
+        self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
+    ) -> None:
+        """Reduces, in order, the entries of each segment. Segments are sorted and in range."""
+
+    @abstractmethod
+    def reduce_jobs(self, table: Buffer, kinds: Sequence[JobKind]) -> None:
+        """Many segmented reductions in one launch, on segments that nobody has checked.
+
+        `table` is on the host. The results of a job that it then marks irregular mean nothing.
+        """
+
+    def prefetch(self, buffer: Buffer, index: Expr) -> None:
+        """A hint that an element will be read soon. The index need not be in range."""
+
+    def count(self, count: Dim, predicate: Item) -> Expr:
+        return self.total(count, lambda i: predicate(i).astype("int64"))
+
+    def compact(self, count: Dim, keep: Item, emit: Callable[[Expr, Expr], None]) -> None:
+        """Calls `emit(position, number kept before it)` for each position that is kept."""
+
+        def emit_kept(position: Expr, rank: Expr) -> None:
+            with self.if_(keep(position)):
+                emit(position, rank)
+
+        self.scan(count, lambda i: keep(i).astype("int64"), emit_kept)
+
+    def lower_bound(self, count: Dim, key: Item, wanted: Dim) -> Expr:
+        """The number of sorted keys below `wanted`, for use inside a callback."""
+        return self.partition_point(0, count, lambda i: key(i) < wanted)
+
+    def partition_point(self, begin: Dim, end: Dim, is_before: Item) -> Expr:
+        low, high = self.cell(begin), self.cell(end)
+        with self.while_(low.peek() < high.peek()):
+            middle = self.let(tirx.shift_right(low.get() + high.get(), 1))
+            before = self.let(is_before(middle))
+            low.set(select(before, middle + 1, low.get()))
+            high.set(select(before, high.get(), middle))
+        return low.get()

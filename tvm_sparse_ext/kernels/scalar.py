@@ -1,0 +1,141 @@
+"""Functions of scalars whose edge cases differ between TensorFlow and stock TVM."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import tirx
+
+from ..tir_utils import Expr, all_of, any_of, const, dtype_of, equal, is_float, negate, select
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {}
+
+
+def _listed(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    FUNCTIONS[function.__name__] = function
+    return function
+
+
+def result_dtype(function: str, dtype: str) -> str:
+    return "bool" if function == "not_equal" or function.startswith("is_") else dtype
+
+
+def like(value: float, model: Expr) -> Expr:
+    return const(value, dtype_of(model))
+
+
+def working_dtype(dtype: str) -> str:
+    """The type that arithmetic on `dtype` is done in."""
+    return "float32" if is_float(dtype) and tvm.DataType(dtype).bits < 32 else dtype
+
+
+def widen(value: Expr) -> Expr:
+    return value.astype(working_dtype(dtype_of(value)))
+
+
+def is_nan(x: Expr) -> Expr:
+    return tirx.isnan(widen(x)) if is_float(dtype_of(x)) else const(False, "bool")
+
+
+@_listed
+def not_equal(x: Expr, y: Expr) -> Expr:
+    """TVM's own is false for NaN, and does not compile for bool."""
+    if dtype_of(x) == "bool":
+        return x ^ y
+    return any_of(is_nan(x), is_nan(y), negate(equal(widen(x), widen(y))))
+
+
+@_listed
+def maximum(x: Expr, y: Expr) -> Expr:
+    return select(any_of(x > y, is_nan(x)), x, y)
+
+
+@_listed
+def minimum(x: Expr, y: Expr) -> Expr:
+    return select(any_of(x < y, is_nan(x)), x, y)
+
+
+@_listed
+def relu(x: Expr) -> Expr:
+    return select(x < like(0, x), like(0, x), x)
+
+
+@_listed
+def relu6(x: Expr) -> Expr:
+    return select(x > like(6, x), like(6, x), relu(x))
+
+
+@_listed
+def divide_no_nan(x: Expr, y: Expr) -> Expr:
+    return select(equal(y, like(0, y)), like(0, x), x / y)
+
+
+def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """The truncated quotient and remainder of integers, without the traps of 0 and MIN / -1."""
+    zero, one = like(0, x), like(1, x)
+    negates = const(False, "bool") if dtype_of(x).startswith("u") else equal(y, like(-1, y))
+    safe = select(any_of(equal(y, zero), negates), one, y)
+    return select(negates, zero - x, tirx.truncdiv(x, safe)), tirx.truncmod(x, safe)
+
+
+def _rounded_up(remainder: Expr, y: Expr) -> Expr:
+    zero = like(0, y)
+    return all_of(negate(equal(remainder, zero)), not_equal(remainder < zero, y < zero))
+
+
+@_listed
+def truncate_divide(x: Expr, y: Expr) -> Expr:
+    return tirx.trunc(x / y) if is_float(dtype_of(x)) else _divide(x, y)[0]
+
+
+@_listed
+def floor_divide(x: Expr, y: Expr) -> Expr:
+    if is_float(dtype_of(x)):
+        return tirx.floor(x / y)
+    quotient, remainder = _divide(x, y)
+    return quotient - _rounded_up(remainder, y).astype(dtype_of(x))
+
+
+@_listed
+def floor_mod(x: Expr, y: Expr) -> Expr:
+    remainder = tirx.fmod(x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
+    return select(_rounded_up(remainder, y), remainder + y, remainder)
+
+
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a multiple of the first is exact in float32
+
+
+def exp(x: Expr) -> Expr:
+    """exp of a float32 in arithmetic alone, so that loops vectorise. Within 2 ulp."""
+    bounded = minimum(maximum(x, like(-104, x)), like(89, x))
+    power = tirx.nearbyint(select(is_nan(x), like(0, x), bounded) * math.log2(math.e))
+    rest = bounded - power * _LN2_HIGH - power * _LN2_LOW
+    series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    # In two factors, since 2^power alone overflows or underflows before the result does.
+    whole = power.astype("int32")
+    for part in (whole >> 1, whole - (whole >> 1)):
+        series = series * tirx.reinterpret("float32", (part + 127) << 23)
+    return series
+
+
+def sigmoid(x: Expr) -> Expr:
+    return like(1, x) / (like(1, x) + exp(-x))
+
+
+def tanh(x: Expr) -> Expr:
+    size = tirx.abs(x)
+    far = like(1, x) - like(2, x) / (exp(size + size) + like(1, x))
+    # Near zero that difference cancels.
+    near = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+    return select(size < like(0.35, x), near, select(x < like(0, x), -far, far))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = like(coefficients[-1], x)
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + like(coefficient, x)
+    return result
+
+
+VECTOR_FORMS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh}
+"""For float32 on a CPU, where TVM's own call the C library one element at a time."""

@@ -1,0 +1,125 @@
+"""SparseReshape: a plan made from the two shapes, then an injective stage over the entries."""
+
+from tvm import te, tirx
+
+from ..tir_utils import Buffer, Expr, all_of, any_of, as_expr, const, equal, product_fits, select, static
+from .builder import Cell
+from .primitives import Primitives
+from .stage import injective, opaque
+
+
+def sparse_reshape(
+    sparse_indices: te.Tensor, prev_shape: te.Tensor, new_shape: te.Tensor, node: str = ""
+) -> tuple[te.Tensor, te.Tensor]:
+    """The COO indices and the shape of a sparse tensor after reshaping it."""
+    shape, plan = reshape_plan(*sparse_indices.shape, prev_shape, new_shape, node)
+    return reshape_indices(sparse_indices, plan, shape.shape[0]), shape
+
+
+def reshape_plan(
+    entries: Expr, width: Expr, prev_shape: te.Tensor, new_shape: te.Tensor, node: str = ""
+) -> list[te.Tensor]:
+    """Checks the shapes. Returns the resolved shape, and a plan that holds whether the shape is
+    unchanged, then the old sizes, then the new ones."""
+    prev_rank, new_rank = prev_shape.shape[0], new_shape.shape[0]
+
+    def body(k: Primitives, prev: Buffer, new: Buffer, shape: Buffer, plan: Buffer) -> None:
+        prev, new = k.fetch(prev), k.fetch(new)
+        k.require(equal(width, prev_rank), "indices of width ", width, " for rank ", prev_rank)
+        elements = k.cell(1)
+        with k.loop(0, prev_rank) as axis:
+            size = k.let(prev[axis])
+            _multiply(k, elements, size, axis, "the shape")
+            k.write(plan, 1 + axis, size)
+        inferred = _infer_size(k, new, elements.get())
+        unchanged = k.cell(equal(prev_rank, new_rank))
+        with k.loop(0, new_rank) as axis:
+            size = k.let(select(equal(new[axis], -1), inferred, new[axis]))
+            k.write(shape, axis, size)
+            k.write(plan, 1 + prev_rank + axis, size)
+            with k.if_(unchanged.get()):
+                unchanged.set(equal(size, prev[axis]))
+        k.require(
+            any_of(unchanged.get(), equal(entries, 0), elements.get() > 0),
+            *("a shape with no elements cannot hold ", entries, " entries"),
+        )
+        k.write(plan, 0, unchanged.get().astype("int64"))
+
+    outputs = [([new_rank], "int64"), ([1 + prev_rank + new_rank], "int64")]
+    return opaque("reshape_plan", [prev_shape, new_shape], outputs, body, node)
+
+
+def _multiply(k: Primitives, elements: Cell, size: Expr, axis: Expr, what: str) -> None:
+    k.require(size >= 0, "size ", axis, f" of {what} is negative: ", size)
+    so_far = elements.get()
+    k.require(product_fits(so_far, size), f"{what} has more than 2^63 elements")
+    elements.set(so_far * size)
+
+
+def _infer_size(k: Primitives, new: Buffer, elements: Expr) -> Expr:
+    """What a -1 in `new` stands for. Checks that `new` then has `elements` elements."""
+    unknowns, known = k.cell(0), k.cell(1)
+    with k.loop(0, new.shape[0]) as axis:
+        size = k.let(new[axis])
+        unknowns.add(equal(size, -1).astype("int64"))
+        _multiply(k, known, k.let(select(equal(size, -1), 1, size)), axis, "the new shape")
+    inferring, given = k.let(unknowns.get() > 0), known.get()
+    k.require(unknowns.get() <= 1, "only one size of the new shape may be -1")
+    k.require(any_of(~inferring, given > 0), "cannot infer a size next to a size of zero")
+    inferred = k.let(select(inferring, tirx.truncdiv(elements, tirx.max(given, const(1))), 1))
+    k.require(
+        equal(inferred * given, elements),
+        *("cannot reshape ", elements, " dense elements: the given sizes multiply to ", given),
+    )
+    return inferred
+
+
+def reshape_indices(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) -> te.Tensor:
+    """Flattens each index and splits it again. As in TensorFlow, nothing checks its bounds."""
+    entries, prev_rank = sparse_indices.shape
+    unchanged = plan[0] > 0
+    ranks = static(prev_rank), static(new_rank)
+    if ranks[0] is None or ranks[1] is None:
+        return _reshape_any_rank(sparse_indices, plan, new_rank)
+    prev_sizes = [as_expr(plan[1 + axis]) for axis in range(ranks[0])]
+    new_sizes = [tirx.max(plan[1 + ranks[0] + axis], const(1)) for axis in range(ranks[1])]
+
+    def element(entry: Expr, column: Expr) -> Expr:
+        flat = const(0, "uint64")  # unsigned, because indices out of bounds may overflow
+        for axis, size in enumerate(prev_sizes):
+            flat = flat * size.astype("uint64") + sparse_indices[entry, axis].astype("uint64")
+        # Every column is computed and one chosen, so that the columns share their divisions.
+        rest, result = flat.astype("int64"), const(0)
+        for axis in reversed(range(1, len(new_sizes))):
+            result = select(equal(column, axis), tirx.truncmod(rest, new_sizes[axis]), result)
+            rest = tirx.truncdiv(rest, new_sizes[axis])
+        result = select(equal(column, 0), rest, result)
+        if ranks[0] == ranks[1]:
+            return select(unchanged, sparse_indices[entry, column], result)
+        return result
+
+    return injective("reshape_indices", [entries, new_rank], element)
+
+
+def _reshape_any_rank(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) -> te.Tensor:
+    """The same when a rank is known only at run time, so that products become reductions."""
+    entries, prev_rank = sparse_indices.shape
+    multiply = te.comm_reducer(lambda a, b: a * b, lambda dtype: const(1, str(dtype)))
+
+    def strides(first: Expr | int, rank: Expr) -> te.Tensor:
+        later = te.reduce_axis((const(0), rank), "later")
+        size = tirx.max(plan[first + later], const(1))
+        return te.compute([rank], lambda axis: multiply(select(later > axis, size, 1), axis=later))
+
+    prev_strides, new_strides = strides(1, prev_rank), strides(1 + prev_rank, new_rank)
+    axis = te.reduce_axis((const(0), prev_rank), "axis")
+    flat = te.compute([entries], lambda i: te.sum(sparse_indices[i, axis] * prev_strides[axis], axis))
+
+    def element(entry: Expr, column: Expr) -> Expr:
+        outer = tirx.truncdiv(flat[entry], new_strides[column])
+        size = tirx.max(plan[1 + prev_rank + column], const(1))
+        split = select(equal(column, 0), outer, tirx.truncmod(outer, size))
+        unchanged = all_of(plan[0] > 0, column < prev_rank)
+        return tirx.if_then_else(unchanged, sparse_indices[entry, column], split)
+
+    return injective("reshape_indices", [entries, new_rank], element)

@@ -1,0 +1,142 @@
+"""Registers an operator with Relax from its builder, type relation and legalization."""
+
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tvm
+import tvm.relax.script.parser
+from tvm import relax
+
+from ..errors import InvalidInputError
+from ..relax_utils import attributes_of, fields, known_shape, shape_of, tensor_type
+from ..tir_utils import Expr, as_expr, dtype_of, symbols_in
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+SCRIPT_NAMESPACE = types.SimpleNamespace()
+"""`R.sparse` in TVMScript."""
+tvm.relax.script.parser.sparse = SCRIPT_NAMESPACE
+
+_OPERATORS: dict[str, "Operator"] = {}
+
+
+class Operator:
+    """The Relax operator `relax.sparse.<name>`.
+
+    Its three parts take the operands by position and the attributes by keyword. The relation may
+    put new symbols in its types, for sizes that depend on data; Relax sees those as unknown.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._key = f"relax.sparse.{name}"
+        self._relation: Callable[..., Any]
+        _OPERATORS[self._key] = self
+        self._register("FPurity", True)
+        self._register("FDataDependent", True)
+        self._register("RequiresArgumentShapes", False)
+
+    def __call__(self, *operands: Any, **attributes: Any) -> relax.Call:
+        arguments = [_operand(operand) for operand in operands]
+        given = {key: value for key, value in attributes.items() if value not in (None, "")}
+        attrs = tvm.ir.make_node("ir.DictAttrs", **given) if given else None
+        return relax.Call(tvm.ir.Op.get(self._key), arguments, attrs)
+
+    def matches(self, value: Expr | None) -> bool:
+        return operator_of(value) is self
+
+    def builder(self, function: Function) -> Function:
+        setattr(SCRIPT_NAMESPACE, self.name, function)
+        return function
+
+    def relation(self, function: Function) -> Function:
+        self._relation = function
+        self._register("FInferType", self._infer_type)
+        return function
+
+    def legalization(self, function: Function) -> Function:
+        def legalize(bb: relax.BlockBuilder, call: relax.Call) -> Expr:
+            operands = [_with_named_sizes(bb, operand) for operand in call.args]
+            return function(bb, *operands, **attributes_of(call))
+
+        self._register("FLegalize", legalize)
+        return function
+
+    def result_types(self, call: relax.Call) -> list[Any]:
+        attributes = attributes_of(call)
+        try:
+            result = self._relation(*call.args, **attributes)
+        except InvalidInputError as error:
+            shown = ", ".join(_show(operand) for operand in call.args)
+            where = attributes.get("node") or self.name
+            raise InvalidInputError(f"{where}: {error}; the operands are {shown}") from None
+        return result if isinstance(result, list) else [result]
+
+    def _infer_type(self, call: relax.Call, _bb: relax.BlockBuilder) -> Any:
+        scalars = [x for x in _flatten(call.args) if tvm.ir.is_prim_expr(x)]
+        defined = set(symbols_in([*scalars, *(operand.ty for operand in call.args)]))
+        results = [
+            ty if defined.issuperset(symbols_in([ty])) else relax.TensorType(None, ty.dtype, ndim=ty.ndim)
+            for ty in self.result_types(call)
+        ]
+        return results[0] if len(results) == 1 else tvm.ir.TupleType(results)
+
+    def _register(self, key: str, value: Any) -> None:
+        tvm.ir.register_op_attr(self._key, key, value)
+
+
+def operator_of(value: Expr | None) -> Operator | None:
+    if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
+        return _OPERATORS.get(value.op.name)
+    return None
+
+
+def emit(bb: relax.BlockBuilder, call: relax.Call) -> Any:
+    """Emits one of these operators and gives each data-dependent size a fresh symbol.
+
+    Stock operators need every size named before they can be compiled. Returns the result, or a
+    list when the operator has several.
+    """
+    call = bb.normalize(call)
+    results = fields(bb, bb.emit(call))
+    operator = operator_of(call)
+    if operator is not None and any(known_shape(result.ty) is None for result in results):
+        results = [
+            bb.match_cast(result, ty) if known_shape(result.ty) is None else result
+            for result, ty in zip(results, operator.result_types(call), strict=True)
+        ]
+    return results[0] if len(results) == 1 else results
+
+
+def _operand(value: Any) -> Expr:
+    if isinstance(value, list | tuple):
+        return relax.Tuple([_operand(member) for member in value])
+    return as_expr(value)
+
+
+def _flatten(operands: Any) -> list[Expr]:
+    groups = (_flatten(x.fields) if isinstance(x, relax.Tuple) else [x] for x in operands)
+    return [member for group in groups for member in group]
+
+
+def _with_named_sizes(bb: relax.BlockBuilder, operand: Expr) -> Expr:
+    ty = operand.ty
+    if isinstance(operand, relax.Tuple):
+        return relax.Tuple([_with_named_sizes(bb, member) for member in operand.fields])
+    if isinstance(ty, relax.TensorType) and not isinstance(ty.shape, relax.ShapeExpr):
+        return bb.match_cast(operand, tensor_type(shape_of(operand), dtype_of(operand)))
+    if isinstance(ty, relax.ShapeType) and ty.values is None:
+        return bb.match_cast(operand, relax.ShapeType(shape_of(operand)))
+    return operand
+
+
+def _show(operand: Expr) -> str:
+    ty = operand.ty
+    if isinstance(operand, relax.Tuple):
+        return f"({', '.join(map(_show, operand.fields))})"
+    if not isinstance(ty, relax.TensorType | relax.ShapeType):
+        return str(operand)
+    shape = known_shape(ty) or ["?"] * ty.ndim if ty.ndim >= 0 else ["..."]
+    kind = "shape" if isinstance(ty, relax.ShapeType) else ty.dtype and ty.dtype.dtype
+    return f"{kind}[{', '.join(map(str, shape))}]"

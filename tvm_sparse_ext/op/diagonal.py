@@ -1,0 +1,91 @@
+"""MatrixSetDiag."""
+
+from collections.abc import Sequence
+
+from tvm import relax
+
+from ..errors import InvalidInputError
+from ..kernels import diagonal as kernels
+from ..kernels.messages import Requirement
+from ..kernels.diagonal import ALIGNMENTS, Band
+from ..relax_utils import shape_of
+from ..tir_utils import Dim, Expr, describe, dtype_of, is_false, simplify
+from .checks import equal_shapes, require
+from .definition import Operator
+from .operands import expect, expect_equal, tensor_shape
+
+MATRIX_SET_DIAG = Operator("matrix_set_diag")
+
+
+@MATRIX_SET_DIAG.builder
+def matrix_set_diag(
+    data: Expr,
+    diagonal: Expr,
+    k: int | Sequence[int] = 0,
+    align: str = "RIGHT_LEFT",
+    *,
+    node: str = "",
+) -> relax.Call:
+    """Replaces diagonals of each matrix in `data`, which is dense and `[..., rows, columns]`.
+
+    `k` is one diagonal, positive above the main one, or a band `(low, high)`. `diagonal` is
+    `[..., longest]` for one, and `[..., high - low + 1, longest]` with the highest first for a
+    band. `align` says on which side shorter superdiagonals, then subdiagonals, are packed. Nothing
+    broadcasts. `node` names the call in its errors.
+
+    Example: zeros of shape `[2, 3]` with diagonal `[1, 2]` and `k=1` give `[[0, 1, 0], [0, 0, 2]]`.
+    """
+    return MATRIX_SET_DIAG(data, diagonal, k=band_ends(k), align=align, node=node)
+
+
+def band_ends(k: int | Sequence[int]) -> tuple[int, int]:
+    ends = list(k) if isinstance(k, Sequence) else [k]
+    if len(ends) not in (1, 2):
+        raise InvalidInputError(f"k must be one diagonal or the two ends of a band, not {k}")
+    return int(ends[0]), int(ends[-1])
+
+
+def checked_band(shape: Sequence[Dim], k: tuple[int, int], align: str) -> Band:
+    expect(len(shape) >= 2, "the matrices must have rank 2 or more")
+    expect(align in ALIGNMENTS, f"align must be one of {', '.join(ALIGNMENTS)}, not {align!r}")
+    expect(k[0] <= k[1], f"the band k={list(k)} must give its lowest diagonal first")
+    band = Band(k[0], k[1], align, shape[-2], shape[-1])
+    expect(not is_false(band.fits), f"k={list(k)} is outside the matrix")
+    return band
+
+
+def band_fits(band: Band) -> Requirement:
+    size = describe([band.rows, band.columns])
+    return Requirement(band.fits, [f"k={[band.low, band.high]} is outside a matrix of ", *size])
+
+
+def packed_shape(shape: Sequence[Dim], band: Band) -> list[Dim]:
+    return [*shape[:-2], *map(simplify, band.packed_shape)]
+
+
+@MATRIX_SET_DIAG.relation
+def _relation(
+    data: Expr, diagonal: Expr, k: tuple[int, int], align: str, node: str = ""
+) -> relax.TensorType:
+    shape = tensor_shape(data, "data")
+    expected = packed_shape(shape, checked_band(shape, k, align))
+    given = tensor_shape(diagonal, "diagonal", [len(expected)], [dtype_of(data)])
+    for size, expected_size in zip(given, expected, strict=True):
+        expect_equal(size, expected_size, f"diagonal must have shape {expected}")
+    return data.ty
+
+
+@MATRIX_SET_DIAG.legalization
+def _legalize(
+    bb: relax.BlockBuilder,
+    data: Expr,
+    diagonal: Expr,
+    k: tuple[int, int],
+    align: str,
+    node: str = "",
+) -> Expr:
+    band = checked_band(shape_of(data), k, align)
+    packed = equal_shapes("diagonal", shape_of(diagonal), packed_shape(shape_of(data), band))
+    # The check hangs on the small operand, so that `data` still fuses with what makes it.
+    diagonal = require(bb, diagonal, [band_fits(band), packed], node)
+    return bb.call_te(kernels.matrix_set_diag, data, diagonal, k, align)

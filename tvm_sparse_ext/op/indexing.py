@@ -1,0 +1,169 @@
+"""Checked gathers, and ways to move elements that allow every size to be symbolic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from ..kernels import checks
+from ..kernels import indexing as kernels
+from ..relax_utils import constant_array, is_constant, shape_of, tensor_type
+from ..tir_utils import Dim, Expr, all_of, as_expr, dtype_of, static
+from .checks import after, equal_shapes, require
+from .definition import Operator
+from .operands import INDEX_DTYPES, as_shape, expect, tensor_shape
+
+GATHER = Operator("gather")
+GATHER_ND = Operator("gather_nd")
+WINDOW = Operator("window")
+BROADCAST = Operator("broadcast")
+TILE = Operator("tile")
+COPY = Operator("copy")
+FROM_SCALARS = Operator("from_scalars")
+
+_GATHER_DTYPES = ("int16", *INDEX_DTYPES)
+
+
+@GATHER.builder
+def gather(
+    data: Expr, indices: Expr, axis: int = 0, batch_dims: int = 0, *, node: str = ""
+) -> relax.Call:
+    """Takes slices of `data` along `axis`. An index that is negative or too large is an error."""
+    return GATHER(data, indices, axis=axis, batch_dims=batch_dims, node=node)
+
+
+@GATHER.relation
+def _gather_type(data: Expr, indices: Expr, axis: int, batch_dims: int, node: str = "") -> Any:
+    shape, picks = tensor_shape(data, "data"), tensor_shape(indices, "indices", (), _GATHER_DTYPES)
+    expect(0 <= axis < len(shape), f"axis {axis} is out of range")
+    expect(0 <= batch_dims <= min(axis, len(picks)), f"batch_dims {batch_dims} is out of range")
+    return tensor_type([*shape[:axis], *picks[batch_dims:], *shape[axis + 1 :]], dtype_of(data))
+
+
+@GATHER.legalization
+def _legalize_gather(
+    bb: relax.BlockBuilder, data: Expr, indices: Expr, axis: int, batch_dims: int, node: str = ""
+) -> Expr:
+    shape = shape_of(data)
+    batch = equal_shapes("the batch", shape_of(indices)[:batch_dims], shape[:batch_dims])
+    indices = require(bb, indices, [batch], node)
+    # TensorFlow checks nothing when the slices are empty.
+    has_slices = all_of(*(as_expr(size) > 0 for size in shape[:axis] + shape[axis + 1 :]))
+    indices = _checked(bb, indices, [shape[axis]], has_slices, node)
+    return bb.call_te(kernels.gather, data, indices, axis, batch_dims)
+
+
+def _checked(
+    bb: relax.BlockBuilder, indices: Expr, sizes: list[Dim], applies: Expr, node: str
+) -> Expr:
+    if not sizes:
+        return indices
+    if is_constant(indices) and all(isinstance(size, int) for size in sizes):
+        known = constant_array(indices)
+        if np.all((known >= 0) & (known < np.array(sizes))):
+            return indices
+    return bb.emit(after(indices, bb.emit_te(checks.check_indices, indices, sizes, applies, node)))
+
+
+@GATHER_ND.builder
+def gather_nd(data: Expr, indices: Expr, *, node: str = "") -> relax.Call:
+    """Takes the slices of `data` whose leading coordinates are the last axis of `indices`."""
+    return GATHER_ND(data, indices, node=node)
+
+
+@GATHER_ND.relation
+def _gather_nd_type(data: Expr, indices: Expr, node: str = "") -> Any:
+    shape, picks = tensor_shape(data, "data"), tensor_shape(indices, "indices", (), _GATHER_DTYPES)
+    depth = static(picks[-1]) if picks else None
+    expect(depth is not None, "the last size of indices must be static")
+    expect(len(shape) >= max(depth or 0, 1), "the indices have more coordinates than data has axes")
+    return tensor_type([*picks[:-1], *shape[depth:]], dtype_of(data))
+
+
+@GATHER_ND.legalization
+def _legalize_gather_nd(bb: relax.BlockBuilder, data: Expr, indices: Expr, node: str = "") -> Expr:
+    sizes = shape_of(data)[: int(shape_of(indices)[-1])]
+    return bb.call_te(kernels.gather_nd, data, _checked(bb, indices, sizes, all_of(), node))
+
+
+@WINDOW.builder
+def window(data: Expr, begin: Sequence[Dim], shape: Any, strides: Sequence[int]) -> relax.Call:
+    """The elements `data[begin + index * strides]` for each index of `shape`. All must exist."""
+    return WINDOW(data, begin, as_shape(shape), strides=strides)
+
+
+@WINDOW.relation
+def _window_type(data: Expr, _begin: Expr, shape: Expr, strides: Sequence[int]) -> Any:
+    tensor_shape(data, "data", [len(strides)])
+    return tensor_type(shape_of(shape), dtype_of(data))
+
+
+@WINDOW.legalization
+def _legalize_window(
+    bb: relax.BlockBuilder, data: Expr, begin: Expr, shape: Expr, strides: Sequence[int]
+) -> Expr:
+    return bb.call_te(kernels.window, data, list(begin), shape_of(shape), strides)
+
+
+@BROADCAST.builder
+def broadcast(data: Expr, shape: Any) -> relax.Call:
+    """Broadcasts `data`, each of whose sizes must equal that of `shape` or be 1 at run time."""
+    return BROADCAST(data, as_shape(shape))
+
+
+@TILE.builder
+def tile(data: Expr, shape: Any) -> relax.Call:
+    """Repeats `data` to fill `shape`, each of whose sizes must be a multiple of that of `data`."""
+    return TILE(data, as_shape(shape))
+
+
+@BROADCAST.relation
+@TILE.relation
+def _repeated_type(data: Expr, shape: Expr) -> Any:
+    expect(len(tensor_shape(data, "data")) <= shape.ty.ndim, "data has more axes than the result")
+    return tensor_type(shape_of(shape), dtype_of(data))
+
+
+@BROADCAST.legalization
+def _legalize_broadcast(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
+    return bb.call_te(kernels.broadcast, data, shape_of(shape))
+
+
+@TILE.legalization
+def _legalize_tile(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
+    return bb.call_te(kernels.tile, data, shape_of(shape))
+
+
+@FROM_SCALARS.builder
+def from_scalars(values: Sequence[Dim], shape: Sequence[int], dtype: str) -> relax.Call:
+    """A small tensor that holds integer expressions, in row-major order."""
+    return FROM_SCALARS(values, shape=shape, dtype=dtype)
+
+
+@FROM_SCALARS.relation
+def _from_scalars_type(_values: Expr, shape: Sequence[int], dtype: str) -> Any:
+    return tensor_type(shape, dtype)
+
+
+@FROM_SCALARS.legalization
+def _legalize_from_scalars(
+    bb: relax.BlockBuilder, values: Expr, shape: Sequence[int], dtype: str
+) -> Expr:
+    return bb.call_te(kernels.from_scalars, list(values), shape, dtype)
+
+
+@COPY.builder
+def copy(data: Expr) -> relax.Call:
+    """`data` in memory of its own."""
+    return COPY(data)
+
+
+@COPY.relation
+def _copy_type(data: Expr) -> Any:
+    return data.ty
+
+
+@COPY.legalization
+def _legalize_copy(bb: relax.BlockBuilder, data: Expr) -> Expr:
+    return bb.call_te(kernels.broadcast, data, shape_of(data), primfunc_name_hint="copy")

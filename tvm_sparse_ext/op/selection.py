@@ -1,0 +1,53 @@
+"""Operators that select a data-dependent number of elements."""
+
+from typing import Any
+
+from tvm import relax
+
+from ..kernels import selection as kernels
+from ..relax_utils import fields, read_sizes, tensor_type
+from ..tir_utils import Expr, dtype_of, symbol
+from .definition import Operator
+from .operands import INDEX_DTYPES, expect, tensor_shape
+
+NONZERO = Operator("nonzero")
+UNIQUE = Operator("unique")
+
+
+@NONZERO.builder
+def nonzero(data: Expr, *, node: str = "") -> relax.Call:
+    """The sorted COO indices, int64 `[count, rank]`, of the elements that are not zero."""
+    return NONZERO(data, node=node)
+
+
+@NONZERO.relation
+def _nonzero_type(data: Expr, node: str = "") -> Any:
+    rank = len(tensor_shape(data, "data"))
+    expect(rank > 0, "data must not be a scalar")
+    return tensor_type([symbol("found"), rank], "int64")
+
+
+@NONZERO.legalization
+def _legalize_nonzero(bb: relax.BlockBuilder, data: Expr, node: str = "") -> Expr:
+    [count] = read_sizes(bb, bb.emit_te(kernels.count_nonzero, data), "found")
+    return bb.call_te(kernels.nonzero, data, count)
+
+
+@UNIQUE.builder
+def unique(data: Expr, index_dtype: str = "int32", *, node: str = "") -> relax.Call:
+    """The distinct values of a vector in order of appearance, and each element's place in them."""
+    return UNIQUE(data, index_dtype=index_dtype, node=node)
+
+
+@UNIQUE.relation
+def _unique_type(data: Expr, index_dtype: str, node: str = "") -> list[Any]:
+    shape = tensor_shape(data, "data", [1])
+    expect(index_dtype in INDEX_DTYPES, "index_dtype must be int32 or int64")
+    return [tensor_type([symbol("distinct")], dtype_of(data)), tensor_type(shape, index_dtype)]
+
+
+@UNIQUE.legalization
+def _legalize_unique(bb: relax.BlockBuilder, data: Expr, index_dtype: str, node: str = "") -> Expr:
+    size, firsts = fields(bb, bb.emit_te(kernels.first_occurrences, data))
+    [distinct] = read_sizes(bb, size, "distinct")
+    return bb.call_te(kernels.unique, data, firsts, distinct, index_dtype)

@@ -1,0 +1,155 @@
+"""Relax values and types. With `tir_utils`, the home of version-sensitive TVM calls."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from .signature import TensorSpec
+from .tir_utils import Dim, Expr, as_expr, dtype_of, plain, static, symbol
+
+
+def tensor_type(shape: Sequence[Dim], dtype: str) -> relax.TensorType:
+    return relax.TensorType(shape_expr(shape), dtype)
+
+
+def shape_expr(shape: Sequence[Dim]) -> relax.ShapeExpr:
+    return relax.ShapeExpr([as_expr(dim) for dim in shape])
+
+
+def known_shape(ty: Any) -> list[Dim] | None:
+    """The sizes of a tensor type or the values of a shape type, where they all have names."""
+    values = ty.values if isinstance(ty, relax.ShapeType) else ty.shape and ty.shape.ty.values
+    return None if values is None else [plain(dim) for dim in values]
+
+
+def shape_of(value: Expr) -> list[Dim]:
+    """The sizes of a tensor or the values of a shape, with fresh symbols for unknown ones."""
+    shape = known_shape(value.ty)
+    return [symbol("size") for _ in range(value.ty.ndim)] if shape is None else shape
+
+
+def constant(array: np.ndarray) -> Expr:
+    return relax.const(tvm.runtime.tensor(np.require(array, requirements="C")))
+
+
+def is_constant(value: Expr) -> bool:
+    return isinstance(value, tvm.ir.GenericConst) and isinstance(value.ty, relax.TensorType)
+
+
+def constant_array(value: Expr) -> np.ndarray:
+    """The elements of a constant, without a copy where NumPy has the type."""
+    tensor = value.value
+    return np.from_dlpack(tensor) if np.dtype(str(tensor.dtype)).isbuiltin == 1 else tensor.numpy()
+
+
+def read_sizes(bb: relax.BlockBuilder, vector: Expr, name: str = "size") -> list[Dim]:
+    """The elements of a shape or of a short integer vector, as scalars on the host."""
+    if isinstance(vector.ty, relax.ShapeType):
+        return shape_of(vector)
+    if is_constant(vector):
+        return constant_array(vector).tolist()
+    sizes: list[Dim] = [symbol(name) for _ in range(int(shape_of(vector)[0]))]
+    if sizes:
+        bb.match_cast(bb.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(sizes))
+    return sizes
+
+
+def fields(bb: relax.BlockBuilder, value: Expr) -> list[Expr]:
+    """The members of a tuple, or the value alone."""
+    if not isinstance(value.ty, tvm.ir.TupleType):
+        return [value]
+    return [bb.emit(relax.TupleGetItem(value, i)) for i in range(len(value.ty.fields))]
+
+
+def python_value(attribute: Any) -> Any:
+    """An operator's attribute as the plain value that it was made from."""
+    if isinstance(attribute, str):
+        return str(attribute)
+    if isinstance(attribute, Sequence):
+        return tuple(python_value(item) for item in attribute)
+    return attribute
+
+
+def attributes_of(call: relax.Call) -> dict[str, Any]:
+    if not isinstance(call.attrs, tvm.ir.DictAttrs):
+        return {}
+    return {str(key): python_value(value) for key, value in call.attrs.items()}
+
+
+def tensor_spec(name: str, tensor: Expr) -> TensorSpec:
+    return TensorSpec(name, dtype_of(tensor), tuple(map(static, shape_of(tensor))))
+
+
+@contextmanager
+def function_scope(bb: relax.BlockBuilder, name: str, parameters: list[Expr]) -> Iterator[None]:
+    """`bb.function`, which on an error leaves a block open and later prints a warning."""
+    with bb.function(name, parameters):
+        try:
+            yield
+        except Exception:
+            bb._end_block()
+            raise
+
+
+def variables_in(value: Expr) -> list[Expr]:
+    """The Relax variables that a binding's value reads, once for each time that it does."""
+    if isinstance(value, tvm.ir.Var):
+        return [] if tvm.ir.is_prim_expr(value) else [value]
+    if isinstance(value, relax.Call | relax.Tuple):
+        operands = [value.op, *value.args] if isinstance(value, relax.Call) else value.fields
+        return [variable for operand in operands for variable in variables_in(operand)]
+    if isinstance(value, relax.TupleGetItem):
+        return variables_in(value.tuple_value)
+    return list(relax.analysis.free_vars(value)) if isinstance(value, relax.If | relax.Function) else []
+
+
+def bound_value(binding: relax.Binding, variable: Expr, value: Expr) -> relax.Binding:
+    """A binding of the same kind."""
+    if isinstance(binding, relax.MatchCast):
+        return relax.MatchCast(variable, value, binding.ty)
+    return relax.VarBinding(variable, value)
+
+
+def map_operands(binding: relax.Binding, replace: Callable[[Expr], Expr]) -> relax.Binding:
+    """Replaces the leaves of a binding's value by others of the same type."""
+
+    def visit(value: Expr) -> Expr:
+        if isinstance(value, relax.Tuple):
+            return relax.BlockBuilder().normalize(relax.Tuple(list(map(visit, value.fields))))
+        if isinstance(value, relax.Call) and not tvm.ir.is_prim_expr(value):
+            operands = list(map(visit, value.args))
+            return relax.Call(value.op, operands, value.attrs, value.ty_args, ret_ty=value.ty)
+        return replace(value)
+
+    return bound_value(binding, binding.var, visit(binding.value))
+
+
+def map_calls(function: relax.Function, rewrite: Callable[[relax.Call], Expr]) -> relax.Function:
+    """Rewrites the call of each binding, those in branches too."""
+
+    @relax.expr_functor.mutator
+    class Mutator(relax.PyExprMutator):
+        def visit_call_(self, call: relax.Call) -> Expr:
+            return rewrite(self.visit_expr_post_order(call))
+
+    return Mutator().visit_expr(function)
+
+
+def with_blocks(
+    function: relax.Function,
+    blocks: Sequence[relax.BindingBlock],
+    parameters: Sequence[Expr] | None = None,
+    result: Expr | None = None,
+) -> relax.Function:
+    result = function.body.body if result is None else result
+    body = relax.SeqExpr(list(blocks), result)
+    same_type = tvm_ffi.structural_equal(result.ty, function.body.body.ty)
+    ty = function.ret_ty if same_type else relax.analysis.erase_to_well_defined(result.ty)
+    relax.expr._update_type(body, ty)
+    parameters = function.params if parameters is None else parameters
+    return relax.Function(list(parameters), body, ty, function.is_pure, function.attrs)

@@ -1,0 +1,1 @@
+"""The compiled model. It needs neither TensorFlow nor TVM's compiler."""

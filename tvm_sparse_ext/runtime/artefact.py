@@ -1,0 +1,158 @@
+"""The saved form of a model: a folder with a manifest, a library and the large weights."""
+
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import Error, InvalidModelError
+from ..signature import Signature
+
+FORMAT = "tvm-sparse-ext"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+_ALIGNMENT = 64  # so that an embedding row touches no more cache lines than it must
+_DATA_FILE = re.compile(r"(library|weights)-[0-9a-f]{16}\.(so|bin)")
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What a library was built for."""
+
+    target: str
+    device: str
+    architecture: str
+    cpu_features: list[str]
+    tvm_version: str
+
+
+@dataclass(frozen=True)
+class Artefact:
+    signature: Signature
+    platform: Platform
+    library: bytes
+    weights: list[np.ndarray]
+
+
+def save(artefact: Artefact, folder: Path) -> None:
+    """Whatever stops this, an artefact that was there stays whole until the new one is."""
+    token = secrets.token_hex(8)
+    folder = folder.resolve()
+    staging = folder.with_name(f".{folder.name}.{token}")
+    try:
+        replacing = check_destination(folder)
+        staging.mkdir(parents=True)
+        names = _write_files(artefact, staging, token)
+        if not replacing:
+            staging.replace(folder)
+            return
+        # New files have new names, so the switch happens when the manifest, the last, arrives.
+        for name in names:
+            (staging / name).replace(folder / name)
+        for path in folder.iterdir():
+            if _DATA_FILE.fullmatch(path.name) and path.name not in names:
+                path.unlink()
+    except OSError as error:
+        raise Error(f"cannot save to {folder}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_destination(folder: Path) -> bool:
+    """Refuses a path that holds something else. Returns whether an artefact is there."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return False
+    if not is_artefact(folder):
+        raise Error(f"{folder} exists and is not a compiled model, so it is left alone")
+    return True
+
+
+def is_artefact(folder: Path) -> bool:
+    try:
+        _read_manifest(folder)
+    except InvalidModelError:
+        return False
+    return True
+
+
+def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
+    library, weights = f"library-{token}.so", f"weights-{token}.bin"
+    chunks: list[Any] = []
+    tensors, size = [], 0
+    for array in artefact.weights:
+        tensors.append({"dtype": array.dtype.name, "shape": array.shape, "offset": size})
+        chunks += [array.data, bytes(-array.nbytes % _ALIGNMENT)]
+        size += array.nbytes + len(chunks[-1])
+    manifest = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "signature": json.loads(artefact.signature.to_json()),
+        "platform": asdict(artefact.platform),
+        "library": {"file": library, "sha256": hashlib.sha256(artefact.library).hexdigest()},
+        "weights": {"file": weights, "bytes": size, "tensors": tensors},
+    }
+    _write(folder / library, [artefact.library])
+    _write(folder / weights, chunks)
+    _write(folder / MANIFEST, [json.dumps(manifest, indent=1).encode()])
+    return [library, weights, MANIFEST]
+
+
+def _write(path: Path, chunks: Iterable[Any]) -> None:
+    with path.open("wb") as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except OSError as error:
+        raise InvalidModelError(
+            f"{folder} is not a compiled model: cannot read its {MANIFEST} ({error.strerror})"
+        ) from None
+    except ValueError as error:
+        raise InvalidModelError(f"{folder / MANIFEST} is damaged: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise InvalidModelError(f"{folder} is not a compiled model: its manifest is another kind")
+    return manifest
+
+
+def load(folder: Path) -> Artefact:
+    manifest = _read_manifest(folder)
+    if manifest.get("format_version") != FORMAT_VERSION:
+        raise InvalidModelError(
+            f"{folder} has format version {manifest.get('format_version')!r} and this release "
+            f"reads version {FORMAT_VERSION}; upgrade tvm-sparse-ext"
+        )
+    try:
+        library = _data_file(folder, manifest["library"]).read_bytes()
+        if hashlib.sha256(library).hexdigest() != manifest["library"]["sha256"]:
+            raise ValueError("the library does not match its checksum")
+        signature = Signature.from_json(json.dumps(manifest["signature"]))
+        weights = _map_weights(_data_file(folder, manifest["weights"]), manifest["weights"])
+        return Artefact(signature, Platform(**manifest["platform"]), library, weights)
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise InvalidModelError(f"{folder} is damaged: {error}") from None
+
+
+def _data_file(folder: Path, entry: dict[str, Any]) -> Path:
+    if not _DATA_FILE.fullmatch(entry["file"]):
+        raise ValueError(f"the manifest names the file {entry['file']!r}")
+    return folder / entry["file"]
+
+
+def _map_weights(path: Path, entry: dict[str, Any]) -> list[np.ndarray]:
+    if path.stat().st_size != entry["bytes"]:
+        raise ValueError(f"the weights have {path.stat().st_size} bytes, not {entry['bytes']}")
+    memory = np.memmap(path, mode="r") if entry["bytes"] else b""
+    return [np.ndarray(t["shape"], t["dtype"], memory, t["offset"]) for t in entry["tensors"]]

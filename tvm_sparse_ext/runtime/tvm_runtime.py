@@ -1,0 +1,78 @@
+"""TVM's runtime library, used without the `tvm` package, which would load the compiler too."""
+
+import ctypes
+import functools
+import importlib.metadata
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8)
+import numpy as np
+import tvm_ffi
+from tvm_ffi.libinfo import load_lib_ctypes
+
+from ..errors import Error
+
+_POOLED_ALLOCATOR = 2
+
+
+def tvm_version() -> str:
+    return importlib.metadata.version("apache-tvm")
+
+
+@functools.cache
+def _load_library(name: str) -> None:
+    spec = importlib.util.find_spec("tvm")
+    if spec is None or spec.origin is None:
+        raise Error("TVM's runtime is not installed")
+    load_lib_ctypes("tvm", name, "RTLD_GLOBAL", extra_lib_paths=[Path(spec.origin).parent / "lib"])
+
+
+def global_function(name: str) -> Any:
+    _load_library("tvm_runtime")
+    return tvm_ffi.get_global_func(name)
+
+
+def start_machine(library: bytes, device: tvm_ffi.Device) -> Any:
+    """A virtual machine for an exported library."""
+    _load_library("tvm_runtime")
+    # Under a new name each time, because the dynamic loader remembers libraries by path.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.so")
+        path.write_bytes(library)
+        machine = tvm_ffi.load_module(path)["vm_load_executable"]()
+    host = tvm_ffi.device("cpu")
+    devices = [device] if device == host else [device, host]
+    machine["vm_initialization"](
+        *(n for d in devices for n in (d.dlpack_device_type(), d.index, _POOLED_ALLOCATOR))
+    )
+    return machine
+
+
+def is_native(dtype: str | np.dtype) -> bool:
+    """Whether NumPy can pass this type by DLPack, which it cannot for bfloat16 and float8."""
+    return np.dtype(dtype).isbuiltin == 1
+
+
+def to_tensor(array: np.ndarray, device: tvm_ffi.Device) -> Any:
+    """A copy of a contiguous array of any type."""
+    dtype = tvm_ffi.dtype(array.dtype.name)
+    tensor = global_function("runtime.TVMTensorAllocWithScope")(
+        tvm_ffi.Shape(array.shape), dtype, device, None
+    )
+    _copy_bytes("runtime.TVMTensorCopyFromBytes", tensor, array)
+    return tensor
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    """A copy of a tensor of any type, from any device."""
+    array = np.empty(tensor.shape, str(tensor.dtype))
+    _copy_bytes("runtime.TVMTensorCopyToBytes", tensor, array)
+    return array
+
+
+def _copy_bytes(function: str, tensor: Any, array: np.ndarray) -> None:
+    if array.size:
+        global_function(function)(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)

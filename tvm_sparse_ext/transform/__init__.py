@@ -1,0 +1,22 @@
+"""TVM passes, one to a file. `tvm_sparse_ext.pipeline` puts them in order."""
+
+from .fold_constants import FoldConstants
+from .fuse_lookups import FuseLookups
+from .group_lookups import GroupLookups
+from .lower_calls import BoundAllocations, DropOrdering
+from .merge_checks import MergeChecks
+from .pack_matmuls import PackMatmuls
+from .schedule_kernels import ScheduleKernels
+from .simplify_sparse import SimplifySparse
+
+__all__ = [
+    "BoundAllocations",
+    "DropOrdering",
+    "FoldConstants",
+    "FuseLookups",
+    "GroupLookups",
+    "MergeChecks",
+    "PackMatmuls",
+    "ScheduleKernels",
+    "SimplifySparse",
+]

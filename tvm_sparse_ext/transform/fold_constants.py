@@ -1,0 +1,90 @@
+"""Computes at compile time whatever depends on constants alone."""
+
+import tvm
+from tvm import relax
+
+from ..op.dense import REDUCE
+from ..op.indexing import BROADCAST, WINDOW
+from ..op.matmul import PACK_PANELS
+from ..relax_utils import is_constant, known_shape, variables_in
+from ..tir_utils import Expr
+from . import matching
+from .rewriting import Block, block_pass
+
+_STOCK_MOVES = ("reshape", "permute_dims", "concat")
+
+
+def FoldConstants() -> tvm.transform.Pass:
+    """Like TVM's FoldConstant, but in one build for the whole function. It never stores a
+    broadcast, and leaves operators that can fail to run time.
+
+    Before::
+
+        y = packed_matmul(x, pack_panels(permute_dims(constant), width=64), 256)
+
+    After::
+
+        y = packed_matmul(x, packed_constant, 256)
+    """
+    return block_pass("FoldConstants", _fold)
+
+
+def _is_foldable(block: Block, value: Expr) -> bool:
+    ours = any(operator.matches(value) for operator in (REDUCE, WINDOW, BROADCAST, PACK_PANELS))
+    stock = any(block.call(value, name) is not None for name in _STOCK_MOVES)
+    return ours or stock or matching.is_elementwise(value)
+
+
+def _fold(block: Block) -> None:
+    known: dict[Expr, relax.Binding] = {}
+    for binding in block.bindings:
+        value = binding.value
+        shape = known_shape(value.ty) if isinstance(value.ty, relax.TensorType) else None
+        is_static = shape is not None and all(isinstance(size, int) for size in shape)
+        if is_static and isinstance(binding.var, relax.DataflowVar) and known.keys() >= set(variables_in(value)):
+            if not isinstance(value, relax.Call) or _is_foldable(block, value):
+                known[binding.var] = binding
+    needed = [x for b in block.bindings if b.var not in known for x in variables_in(b.value)]
+    wanted: dict[Expr, None] = {}
+    while needed:
+        variable = needed.pop()
+        if variable not in known or is_constant(block.origin(variable)):
+            continue
+        if block.call(variable, BROADCAST) is None:
+            wanted[variable] = None
+        else:
+            needed += variables_in(known[variable].value)
+    if not wanted:
+        return
+    results = dict(zip(wanted, _evaluate(list(known.values()), list(wanted)), strict=True))
+    for binding in block.bindings:
+        folded = results.get(binding.var)
+        block.carry(binding if folded is None else relax.VarBinding(binding.var, relax.const(folded)))
+    block.commit()
+
+
+def _evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runtime.Tensor]:
+    # The constants become parameters, since TVM's passes copy and hash constants.
+    parameters: dict[Expr, Expr] = {}
+    renamed: dict[Expr, Expr] = {}
+
+    def rename(operand: Expr) -> Expr:
+        if is_constant(operand):
+            return parameters.setdefault(operand, relax.Var("constant", operand.ty))
+        if isinstance(operand, relax.Tuple):
+            return relax.Tuple(list(map(rename, operand.fields)))
+        if isinstance(operand, relax.Call):
+            return relax.Call(operand.op, list(map(rename, operand.args)), operand.attrs)
+        return renamed.get(operand, operand)
+
+    bb = relax.BlockBuilder()
+    with bb.function("main"):
+        with bb.dataflow():
+            for binding in bindings:
+                renamed[binding.var] = bb.emit(rename(binding.value))
+            results = bb.emit_output([renamed[variable] for variable in wanted])
+        bb.emit_func_output(results, list(parameters.values()))
+    host = tvm.target.Target("llvm")
+    executable = relax.build(bb.get(), host, relax_pipeline=relax.get_default_pipeline(host))
+    machine = relax.VirtualMachine(executable, tvm.cpu(), memory_cfg="naive")
+    return list(machine["main"](*(constant.value for constant in parameters)))

@@ -1,0 +1,157 @@
+"""What values mean, whichever operators happen to compute them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ..op.dense import ELEMENTWISE, REDUCE
+from ..op.indexing import BROADCAST, GATHER, WINDOW
+from ..op.selection import NONZERO
+from ..relax_utils import attributes_of, constant_array, is_constant, known_shape, shape_of
+from ..tir_utils import Expr, as_expr, dtype_of, is_integer, same, same_shape, static, substitute
+from .rewriting import Block
+
+_STOCK_ELEMENTWISE = frozenset(
+    f"relax.{name}"
+    for name in """abs add astype divide equal exp greater greater_equal less less_equal log
+    logical_and logical_not logical_or multiply negative not_equal power rsqrt sigmoid sqrt subtract
+    tanh trunc where maximum minimum nn.relu""".split()
+)
+
+
+def is_elementwise(value: Expr) -> bool:
+    is_op = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
+    return is_op and (value.op.name in _STOCK_ELEMENTWISE or ELEMENTWISE.matches(value))
+
+
+def function_call(block: Block, value: Expr, function: str) -> relax.Call | None:
+    call = block.call(value, ELEMENTWISE)
+    return call if call is not None and attributes_of(call)["function"] == function else None
+
+
+def unbroadcast(block: Block, value: Expr) -> Expr:
+    while (call := block.call(value, BROADCAST)) is not None:
+        value = call.args[0]
+    return value
+
+
+def uniform(block: Block, value: Expr) -> Any:
+    """The one number that every element is, or None."""
+    source = block.origin(unbroadcast(block, value))
+    if not is_constant(source):
+        return None
+    array = constant_array(source)
+    is_uniform = 0 < array.size <= 4096 and bool(np.all(array == array.flat[0]))
+    return array.flat[0].item() if is_uniform else None
+
+
+def as_vector(block: Block, value: Expr) -> Expr | None:
+    """The vector that a column `[n, 1]` was made from."""
+    call = block.call(value, "reshape")
+    if call is None or call.args[0].ty.ndim != 1:
+        return None
+    return call.args[0] if same_shape(shape_of(value), [*shape_of(call.args[0]), 1]) else None
+
+
+def unwidened(block: Block, value: Expr) -> Expr:
+    """The int32 tensor that an int64 one was cast from."""
+    call = block.call(value, "astype")
+    widens = call is not None and (dtype_of(call.args[0]), dtype_of(value)) == ("int32", "int64")
+    return call.args[0] if call is not None and widens else value
+
+
+def as_column(block: Block, value: Expr, narrowed: bool = False) -> tuple[Expr, int] | None:
+    """`(matrix, j)` for `matrix[:, j]`. With `narrowed`, a cast to int32 may follow the slice."""
+    cast = block.call(value, "astype")
+    if narrowed and cast is not None and is_integer(dtype_of(cast.args[0])):
+        value = cast.args[0]
+    reshape = block.call(value, "reshape")
+    call = None if reshape is None else block.call(reshape.args[0], WINDOW)
+    if call is None or value.ty.ndim != 1 or attributes_of(call)["strides"] != (1, 1):
+        return None
+    matrix, (first_row, column) = call.args[0], map(static, call.args[1].fields)
+    rows, width = shape_of(matrix)
+    whole = first_row == 0 and same_shape(shape_of(call), [rows, 1]) and static(width) is not None
+    return (matrix, column) if whole and column is not None else None
+
+
+def row_gather(block: Block, value: Expr) -> relax.Call | None:
+    """The call, if `value` is `data[indices]` for a vector of indices."""
+    call = block.call(value, GATHER)
+    return call if call is not None and attributes_of(call)["axis"] == 0 and call.args[1].ty.ndim == 1 else None
+
+
+def as_filtered(block: Block, value: Expr) -> tuple[Expr, Expr] | None:
+    """`(data, mask)` for `data[mask]`."""
+    gather = row_gather(block, value)
+    if gather is None:
+        return None
+    positions, column = gather.args[1], as_column(block, gather.args[1])
+    reshape = block.call(positions, "reshape")
+    source = column[0] if column else None if reshape is None else reshape.args[0]
+    nonzero = None if source is None else block.call(source, NONZERO)
+    if nonzero is None or nonzero.args[0].ty.ndim != 1 or dtype_of(nonzero.args[0]) != "bool":
+        return None
+    return gather.args[0], nonzero.args[0]
+
+
+def conjuncts(block: Block, mask: Expr) -> list[Expr]:
+    """The conditions that `mask` is the conjunction of, less those that always hold."""
+    mask = unbroadcast(block, mask)
+    if (call := block.call(mask, "logical_and")) is not None:
+        return [term for operand in call.args for term in conjuncts(block, operand)]
+    return [] if uniform(block, mask) is True else [mask]
+
+
+def rowwise_source(block: Block, value: Expr, is_source: Callable[[Expr], bool]) -> Expr | None:
+    """The one tensor, among those that `is_source` accepts, that `value` is a function of, if
+    each row of `value` depends on the same row of that tensor and on constants alone."""
+    rows, sources, pending, seen = shape_of(value)[0], set(), [value], set()
+    while pending:
+        current = block.origin(pending.pop())
+        if current in seen:
+            continue
+        seen.add(current)
+        made = block.definition(current)
+        if is_source(current):
+            sources.add(current)
+        elif not _keeps_rows(block, current, rows):
+            return None
+        else:
+            tensors = [x for x in made.args if isinstance(x.ty, relax.TensorType)]
+            pending += [x for x in tensors if not is_constant(block.origin(x))]
+    return sources.pop() if len(sources) == 1 else None
+
+
+def _keeps_rows(block: Block, value: Expr, rows: Any) -> bool:
+    made, shape = block.definition(value), known_shape(value.ty)
+    if not isinstance(made, relax.Call) or not shape or not same(shape[0], rows):
+        return False
+    if REDUCE.matches(made):
+        return 0 not in attributes_of(made)["axes"]
+    if block.call(value, "reshape") is not None:
+        return same(shape_of(made.args[0])[0], rows)
+    if not is_elementwise(made) and not BROADCAST.matches(made):
+        return False
+    variables = [x for x in made.args if isinstance(x.ty, relax.TensorType) and not is_constant(block.origin(x))]
+    return all(x.ty.ndim == len(shape) for x in variables)
+
+
+def recompute(block: Block, value: Expr, source: Expr, replacement: Expr) -> Expr:
+    """Emits the row-wise function from `source` to `value` again, on `replacement`."""
+    sizes = {shape_of(source)[0]: as_expr(shape_of(replacement)[0])}
+    done = {block.origin(source): replacement}
+
+    def visit(operand: Expr) -> Expr:
+        if not isinstance(operand.ty, relax.TensorType):
+            return substitute(operand, sizes)
+        origin = block.origin(operand)
+        if not is_constant(origin) and origin not in done:
+            made = block.definition(origin)
+            done[origin] = block.emit(relax.Call(made.op, list(map(visit, made.args)), made.attrs))
+        return done.get(origin, origin)
+
+    return visit(value)

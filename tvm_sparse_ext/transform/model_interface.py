@@ -1,0 +1,78 @@
+"""Gives `main` the calling convention of a saved model."""
+
+from collections.abc import Collection
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from .. import op
+from ..op.checks import AFTER
+from ..relax_utils import constant_array, function_scope, is_constant, map_operands, with_blocks
+from ..tir_utils import Expr, const
+
+_EMBEDDED_BYTES = 16384
+_VIEWS = {f"relax.{name}" for name in ("reshape", "expand_dims", "squeeze", "flatten")}
+
+
+def model_interface(mod: tvm.IRModule, unused: Collection[str]) -> tuple[tvm.IRModule, list[np.ndarray]]:
+    """`main` loses its `unused` parameters and gains a last one, the list of large constants that
+    is returned too. Each of its results becomes a tensor of its own."""
+    main = _with_own_results(mod["main"])
+    table = relax.Var("weights", relax.AnyType())
+    reads: dict[Expr, relax.VarBinding] = {}
+    bb = relax.BlockBuilder()
+
+    def lift(operand: Expr) -> Expr:
+        if not is_constant(operand) or constant_array(operand).nbytes <= _EMBEDDED_BYTES:
+            return operand
+        if operand not in reads:
+            # This builtin gives a typed result without a check of its own; each kernel has one.
+            read = relax.call_pure_packed("vm.builtin.tuple_getitem", table, const(len(reads)), ty_args=operand.ty)
+            reads[operand] = relax.VarBinding(relax.Var("weight", operand.ty), bb.normalize(read))
+        return reads[operand].var
+
+    blocks = [
+        type(block)([map_operands(binding, lift) for binding in block.bindings])
+        for block in main.body.blocks
+    ]
+    parameters = [parameter for parameter in main.params if parameter.name not in unused]
+    if reads:
+        blocks, parameters = [relax.BindingBlock(list(reads.values())), *blocks], [*parameters, table]
+    mod = mod.clone()
+    mod["main"] = with_blocks(main, blocks, parameters)
+    return mod, [constant_array(constant) for constant in reads]
+
+
+def _with_own_results(main: relax.Function) -> relax.Function:
+    """Copies a result that would share memory with an input, a constant or another result."""
+    values = {b.var: b.value for block in main.body.blocks for b in block.bindings}
+
+    def owner(value: Expr) -> Expr:
+        while True:
+            made = values.get(value, value)
+            if isinstance(made, relax.TupleGetItem) and isinstance(owner(made.tuple_value), relax.Tuple):
+                value = owner(made.tuple_value).fields[made.index]
+            elif isinstance(made, relax.Call) and (AFTER.matches(made) or getattr(made.op, "name", "") in _VIEWS):
+                value = made.args[0]
+            elif isinstance(made, tvm.ir.Var | tvm.ir.Constant) and not made.same_as(value):
+                value = made
+            else:
+                return made if isinstance(made, relax.Tuple) else value
+
+    bb, result, taken = relax.BlockBuilder(), main.body.body, set(main.params)
+    with function_scope(bb, "copies", []):
+        is_tuple = isinstance(result.ty, tvm.ir.TupleType)
+        members = [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))] if is_tuple else [result]
+        owned, copied = [], False
+        for member in members:
+            source = owner(member)
+            if source in taken or is_constant(source):
+                member, copied = bb.emit(op.copy(member)), True
+            owned.append(member)
+            taken.add(source)
+        copies = bb.emit_func_output(owned if is_tuple and len(owned) > 1 else owned[0])
+    if not copied and not (is_tuple and len(owned) == 1):
+        return main
+    body = bb.get()[copies].body
+    return with_blocks(main, [*main.body.blocks, *body.blocks], result=body.body)

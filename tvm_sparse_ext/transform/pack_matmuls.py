@@ -1,0 +1,80 @@
+"""Gives matrix products a kernel that runs near the CPU's peak."""
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from .. import op
+from ..kernels.matmul import ACTIVATIONS, VectorUnit
+from ..op.matmul import PACKED_MATMUL
+from ..relax_utils import attributes_of, known_shape, shape_expr, shape_of
+from ..tir_utils import Expr, dtype_of, product, same, same_shape, static
+from . import matching
+from .rewriting import Block, block_pass
+
+
+def PackMatmuls() -> tvm.transform.Pass:
+    """Packs the right operand for the current target, and folds in the bias and the activation.
+
+    Before::
+
+        y = relu(matmul(x, w) + b)
+
+    After, where `FoldConstants` then packs constant weights once::
+
+        y = packed_matmul(x, pack_panels(w, width=64), 256, b, activation="relu")
+    """
+
+    def rewrite(block: Block) -> None:
+        if Target.current().kind.name == "llvm":
+            block.apply(_pack, _fold_bias, _fold_activation)
+
+    return block_pass("PackMatmuls", rewrite)
+
+
+def _pack(block: Block, value: Expr) -> Expr | None:
+    call = block.call(value, "matmul")
+    if call is None or not known_shape(call.ty) or min(x.ty.ndim for x in call.args) < 2:
+        return None
+    left, right = call.args
+    *batch, _, columns = shape_of(call)
+    dtypes = {dtype_of(x) for x in (left, right, call)}
+    if dtypes not in ({"float32"}, {"float64"}) or not same(shape_of(left)[-1], shape_of(right)[-2]):
+        return None
+    if 0 in map(static, [*shape_of(left), *shape_of(right)]):
+        return None
+    if right.ty.ndim > 2:
+        left, right = (
+            x if same_shape(shape_of(x)[:-2], batch) else block.emit(op.broadcast(x, [*batch, *shape_of(x)[-2:]]))
+            for x in (left, right)
+        )
+    width = VectorUnit.of(Target.current()).panel_width(columns, dtype_of(call))
+    return op.packed_matmul(left, block.emit(op.pack_panels(right, width)), columns)
+
+
+def _open_product(block: Block, value: Expr) -> relax.Call | None:
+    """The product that makes `value`, if nothing else reads it and it has no activation yet."""
+    call = block.call(value, PACKED_MATMUL)
+    is_open = call is not None and "activation" not in attributes_of(call)
+    return call if is_open and block.is_used_once(value) else None
+
+
+def _fold_bias(block: Block, value: Expr) -> Expr | None:
+    add = block.call(value, "add")
+    for first, bias in (add.args, add.args[::-1]) if add is not None else ():
+        call = _open_product(block, first)
+        if call is None or len(call.args) > 3 or not same_shape(shape_of(value), shape_of(first)):
+            continue
+        columns, shape = call.args[2], shape_of(bias)
+        if shape and same(shape[-1], columns) and static(product(shape[:-1])) == 1:
+            vector = bias if len(shape) == 1 else block.emit(relax.op.reshape(bias, shape_expr([columns])))
+            return op.packed_matmul(*call.args, vector)
+    return None
+
+
+def _fold_activation(block: Block, value: Expr) -> Expr | None:
+    if not matching.is_elementwise(value) or dtype_of(value) != "float32":
+        return None
+    name = attributes_of(value).get("function") or value.op.name.rpartition(".")[2]
+    call = _open_product(block, value.args[0]) if name in ACTIVATIONS else None
+    return None if call is None else op.packed_matmul(*call.args, activation=name)

@@ -1,0 +1,196 @@
+"""Applies small rules to the bindings of dataflow blocks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from .. import op
+from ..op.checks import Requirement, check_requirements
+from ..op.definition import Operator
+from ..relax_utils import bound_value, variables_in, with_blocks
+from ..tir_utils import Expr, symbols_in
+
+Rule = Callable[["Block", Expr], Expr | None]
+"""Given a binding's value, gives an equal one of the same shape, or None to leave it."""
+
+
+class _Outside(NamedTuple):
+    """The symbols that the function defines before a block, and those that it uses after."""
+
+    defined: list[Expr]
+    used: list[Expr]
+
+
+class Block:
+    """The bindings of one dataflow block, and ways to look at and add to them."""
+
+    def __init__(self, bindings: Sequence[relax.Binding], outside: "_Outside") -> None:
+        self.bindings = list(bindings)
+        self._outside = outside
+        self._values: dict[Expr, Expr] = {b.var: b.value for b in bindings}
+        self._uses: Counter[Expr] | None = None
+        self._emitted: list[relax.Binding] = []
+        self._kept: list[Expr] = []
+        self._bb = relax.BlockBuilder()
+        #: Why a rule declined, by the node that it was looking at.
+        self.declined: dict[str, str] = {}
+
+    # Looking
+
+    def origin(self, value: Expr) -> Expr:
+        """The first variable that holds this value, looking through aliases and `match_cast`."""
+        while isinstance(earlier := self._values.get(value), tvm.ir.Var | tvm.ir.Constant):
+            value = earlier
+        return value
+
+    def definition(self, value: Expr) -> Expr:
+        origin = self.origin(value)
+        return self._values.get(origin, origin)
+
+    def same(self, left: Expr, right: Expr) -> bool:
+        return self.origin(left).same_as(self.origin(right))
+
+    def call(self, value: Expr, operator: Operator | str) -> relax.Call | None:
+        """The call that makes `value`, if it is to `operator`: ours, or a stock one by name."""
+        made = self.definition(value)
+        if isinstance(operator, Operator):
+            return made if operator.matches(made) else None
+        is_op = isinstance(made, relax.Call) and isinstance(made.op, tvm.ir.Op)
+        return made if is_op and made.op.name == f"relax.{operator}" else None
+
+    def member(self, value: Expr, operator: Operator, index: int) -> relax.Call | None:
+        """The call to `operator` whose result number `index` is `value`."""
+        made = self.definition(value)
+        if isinstance(made, relax.TupleGetItem) and made.index == index:
+            return self.call(made.tuple_value, operator)
+        return None
+
+    def is_used_once(self, value: Expr) -> bool:
+        """Whether the value, under all its names, had one reader when this sweep began."""
+        if self._uses is None:
+            self._uses = Counter()
+            for binding in self.bindings:
+                is_alias = isinstance(binding.value, tvm.ir.Var)
+                if not is_alias or not isinstance(binding.var, relax.DataflowVar):
+                    self._uses.update(map(self.origin, variables_in(binding.value)))
+                if not isinstance(binding.var, relax.DataflowVar):
+                    self._uses[self.origin(binding.var)] += 1
+        return self._uses[self.origin(value)] <= 1
+
+    # Adding
+
+    def emit(self, value: Expr) -> Expr:
+        """Binds a value, whose operands are bound already, before the binding being rewritten."""
+        value = self._bb.normalize(value)
+        variable = relax.DataflowVar("lv", value.ty)
+        self._add(relax.VarBinding(variable, value))
+        return variable
+
+    def require(self, requirements: Sequence[Requirement], node: str) -> None:
+        """Keeps the checks of an operator that a rule does away with."""
+        if (check := check_requirements(requirements, node)) is not None:
+            self._kept.append(self.emit(check))
+
+    def rebind(self, variable: Expr, value: Expr) -> None:
+        value = self._bb.normalize(value)
+        if not tvm_ffi.structural_equal(value.ty, variable.ty):
+            self._add(relax.MatchCast(variable, self.emit(value), variable.ty))
+        else:
+            self._add(relax.VarBinding(variable, value))
+
+    def carry(self, binding: relax.Binding) -> None:
+        self._add(binding)
+
+    def _add(self, binding: relax.Binding) -> None:
+        self._emitted.append(binding)
+        self._values[binding.var] = binding.value
+
+    # Rewriting
+
+    def apply(self, *rules: Rule) -> None:
+        """One sweep for each rule. It is applied to each binding until it declines."""
+        for rule in rules:
+            for binding in self.bindings:
+                value = original = binding.value
+                while isinstance(value, relax.Call | relax.TupleGetItem):
+                    if (better := rule(self, value)) is None:
+                        break
+                    value = self._bb.normalize(better)
+                if value is original:
+                    self._add(binding)
+                elif isinstance(binding, relax.MatchCast):
+                    self._add(relax.MatchCast(binding.var, self.emit(value), binding.ty))
+                else:
+                    self.rebind(binding.var, value)
+            self.commit()
+
+    def commit(self) -> None:
+        """Makes what was emitted or carried the block's bindings, less those that nothing needs."""
+        if self._kept:
+            self._tie_kept()
+        changed = len(self._emitted) != len(self.bindings) or any(
+            new is not old for new, old in zip(self._emitted, self.bindings, strict=True)
+        )
+        if changed:
+            self.bindings, self._uses = self._live(self._emitted), None
+        self._emitted = []
+
+    def _tie_kept(self) -> None:
+        results = (b for b in reversed(self._emitted) if not isinstance(b.var, relax.DataflowVar))
+        last = next(results)
+        place = next(i for i, binding in enumerate(self._emitted) if binding is last)
+        later, self._emitted = self._emitted[place + 1 :], self._emitted[:place]
+        inner = relax.DataflowVar("lv", last.var.ty)
+        self._add(bound_value(last, inner, last.value))
+        self.rebind(last.var, op.after(inner, *self._kept))
+        self._emitted += later
+        self._kept = []
+
+    def definitions(self, bindings: Iterable[relax.Binding]) -> list[list[Expr]]:
+        """For each binding, its variable and the symbols that it is the first to name."""
+        seen = set(self._outside.defined)
+        defined = []
+        for binding in bindings:
+            named = symbols_in([binding.ty]) if isinstance(binding, relax.MatchCast) else []
+            defined.append([binding.var, *(symbol for symbol in named if symbol not in seen)])
+            seen.update(named)
+        return defined
+
+    def _live(self, bindings: list[relax.Binding]) -> list[relax.Binding]:
+        needed, live = set(self._outside.used), []
+        for binding, names in reversed(list(zip(bindings, self.definitions(bindings), strict=True))):
+            if not isinstance(binding.var, relax.DataflowVar) or needed.intersection(names):
+                live.append(binding)
+                needed.update(reads(binding))
+        return live[::-1]
+
+
+def reads(binding: relax.Binding) -> list[Expr]:
+    """The variables and symbols that a binding mentions."""
+    return [*variables_in(binding.value), *symbols_in([binding.value, binding.var.ty])]
+
+
+def rewrite_blocks(function: relax.Function, rewrite: Callable[[Block], Any]) -> relax.Function:
+    blocks = list(function.body.blocks)
+    for place, old in enumerate(blocks):
+        if isinstance(old, relax.DataflowBlock):
+            before = [parameter.ty for parameter in function.params]
+            before += [b.var.ty for block in blocks[:place] for b in block.bindings]
+            outside = _Outside(symbols_in(before), symbols_in([*blocks[place + 1 :], function.body.body]))
+            block = Block(old.bindings, outside)
+            rewrite(block)
+            blocks[place] = relax.DataflowBlock(block.bindings)
+    return with_blocks(function, blocks)
+
+
+def block_pass(name: str, rewrite: Callable[[Block], Any]) -> tvm.transform.Pass:
+    """An ordinary TVM pass that rewrites each dataflow block."""
+
+    def transform(function: relax.Function, _mod: tvm.IRModule, _context: Any) -> relax.Function:
+        return rewrite_blocks(function, rewrite)
+
+    return relax.transform.function_pass(transform, opt_level=0, name=name)
