@@ -1,6 +1,15 @@
 """What the benchmark scripts share."""
 
+import functools
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
 from tvm_sparse_ext.reference import compare
+
+PEER_PYTHON = Path(__file__).parents[1] / ".venv-peers/bin/python"
 
 
 def check(model, reference, inputs):
@@ -18,3 +27,47 @@ def print_table(header, rows):
     print(f"\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
     for row in rows:
         print(f"| {' | '.join(row)} |", flush=True)
+
+
+class Peer:
+    """Another engine in a process of its own. It is false if it cannot run the model."""
+
+    def __init__(self, engine, path, folder):
+        self.folder, self.process, self.works = Path(folder), None, False
+        if PEER_PYTHON.exists():
+            self.process = subprocess.Popen(
+                [PEER_PYTHON, Path(__file__).with_name("peer_worker.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+            )
+            self.works = bool(self._ask(engine=engine, path=str(path)))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process:
+            self.process.communicate()
+
+    def _ask(self, **request):
+        if self.process.poll() is not None:
+            return None
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline() or "null")
+
+    def block(self, inputs, expected, seconds):
+        """A function that times one block of calls, or None unless the engine gives `expected`."""
+        if not self.works:
+            return None
+        paths = [str(self.folder / f"inputs{i}.npz") for i in range(len(inputs))]
+        for path, arrays in zip(paths, inputs, strict=True):
+            np.savez(path, **arrays)
+        if not self._ask(inputs=paths, outputs=str(self.folder / "outputs.npz")):
+            return None
+        with np.load(self.folder / "outputs.npz") as outputs:
+            if not all(name in outputs and compare(outputs[name], expected[name])[0] for name in expected):
+                return None
+        block = functools.partial(self._ask, seconds=seconds)
+        return block if block() else None

@@ -12,6 +12,7 @@ from .messages import Piece, Requirement, split_message
 
 _RAISE = "TVMFFIErrorSetRaisedFromCStrParts"
 _LONGEST_NUMBER = 21  # with its sign and its NUL
+_STACK_BYTES = 1024
 _UNION_VALUE = 15  # kTVMFFIAnyUnionValue
 
 
@@ -43,6 +44,7 @@ class Builder:
 
     def __init__(self, node: str = "") -> None:
         self.node = node
+        self.local_scope = "global"
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._workspaces: list[list[Expr]] = [[]]
 
@@ -70,8 +72,11 @@ class Builder:
         self.emit(tirx.BufferStore(buffer, value, [as_expr(i) for i in indices]))
 
     def local(self, shape: Sequence[int], dtype: str, name: str = "local") -> Buffer:
-        """A small array on the stack."""
-        buffer = tirx.decl_buffer(shape, dtype, name, scope="local", layout=None)
+        """A small array, in registers where it can be."""
+        # On a CPU, TVM takes anything larger, and anything of scope "local", from the heap.
+        if int(product(shape)) * tvm.DataType(dtype).itemsize >= _STACK_BYTES:
+            return self.workspace(shape, dtype, name)
+        buffer = tirx.decl_buffer(shape, dtype, name, scope=self.local_scope, layout=None)
         self.emit(tirx.AllocBuffer(buffer))
         return buffer
 

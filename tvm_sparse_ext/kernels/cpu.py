@@ -30,11 +30,12 @@ from .primitives import Item, Job, JobKind, Primitives, Reduction
 CHUNKS = 64
 """Parallel work is cut into this many pieces whatever the thread count, so results never vary."""
 
-PARALLEL_WORK = 32768
+PARALLEL_WORK = 100_000
 """Below this many element copies, one thread finishes before a second would have started."""
 
 _TILE_COLUMNS = 256  # accumulators that stay in registers or the nearest cache
 _LONG_ROW = 64
+_STRETCH = 2048
 _FRACTION_BITS = 16
 _FIBONACCI = 0x9E3779B97F4A7C15 - 2**64
 
@@ -101,12 +102,19 @@ class Cpu(Primitives):
 
         def note_hits(begin: Dim, end: Dim, chunk: Dim) -> None:
             # No early exit, so that the common case of no hit runs at vector speed.
-            seen = [self.cell(False) for _ in predicates]
-            with self.loop(begin, end) as i:
+            seen = [self.cell(const(0, "int32")) for _ in predicates]
+
+            def test(position: Expr) -> None:
                 for cell, predicate in zip(seen, predicates, strict=True):
-                    cell.set(cell.peek() | self.let(predicate(i)))
+                    cell.set(cell.peek() | self.let(predicate(position)).astype("int32"))
+
+            # Apart, so that a predicate on `max(i - 1, 0)` reads consecutively in the loop.
+            with self.if_(all_of(equal(begin, 0), end > 0)):
+                test(const(0))
+            with self.loop(maximum(begin, 1), end) as i:
+                test(i)
             for which, cell in enumerate(seen):
-                self.store(hits, [chunk, which], cell.get())
+                self.store(hits, [chunk, which], cell.get() > 0)
 
         self.split(count, count, note_hits)
         chunks = self._chunks_used(count)
@@ -168,6 +176,20 @@ class Cpu(Primitives):
     def scatter(self, count: Dim, target: Item, value: Item, output: Buffer) -> None:
         with self.loop(0, count) as i:
             self.store(output, target(i), value(i))
+
+    def spread(self, count: Dim, target: Item, value: Item, default: Item, output: Buffer) -> None:
+        def fill(first: Dim, end: Dim, _chunk: Dim) -> None:
+            entry = self.cell(self._first_entry(count, target, first))
+            # A stretch at a time, so that the entries land in the nearest cache.
+            with self.loop(0, (end - first + _STRETCH - 1) // _STRETCH) as stretch:
+                start = self.let(first + stretch * _STRETCH)
+                stop = self.let(minimum(start + _STRETCH, end))
+                with self.loop(start, stop) as place:
+                    self.store(output, place, default(place))
+                with self._while_entries(entry, count, lambda i: target(i) < stop) as i:
+                    self.store(output, target(i), value(i))
+
+        self.split(output.shape[0], output.shape[0] // 4 + count, fill)
 
     def segment_starts(self, count: Dim, key: Item, key_count: Dim, starts: Buffer) -> None:
         def fill(first_key: Dim, end_key: Dim, _chunk: Dim) -> None:
@@ -283,7 +305,7 @@ class Cpu(Primitives):
                 with self.lanes(columns) as c:
                     self.store(sums, c, reduction.initial)
                 tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
-                with self._while_in_segment(entry, count, segment, current) as position:
+                with self._while_entries(entry, count, lambda i: equal(segment(i), current)) as position:
                     update, addends = reduction.step(position)
                     for tally, addend in zip(tallies, addends, strict=True):
                         tally.add(addend)
@@ -295,13 +317,13 @@ class Cpu(Primitives):
         return entry.get()
 
     @contextmanager
-    def _while_in_segment(
-        self, entry: Cell, count: Expr, segment: Item, current: Expr
-    ) -> Iterator[Expr]:
+    def _while_entries(self, entry: Cell, count: Dim, belongs: Item) -> Iterator[Expr]:
+        """Advances `entry` for as long as it belongs."""
+
         def continues() -> Expr:
             position, result = entry.get(), self.cell(False)
             with self.if_(position < count):
-                result.set(equal(segment(position), current))
+                result.set(belongs(position))
             return result.get()
 
         inside = self.cell(continues())

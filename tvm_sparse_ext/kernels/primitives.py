@@ -123,6 +123,11 @@ class Primitives(Builder, ABC):
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         """A hint that an element will be read soon. The index need not be in range."""
 
+    def spread(self, count: Dim, target: Item, value: Item, default: Item, output: Buffer) -> None:
+        """Fills a vector with `default(place)`, but for `value(i)` at each increasing `target(i)`."""
+        self.map(output.shape, lambda place: self.store(output, place, default(place)))
+        self.map([count], lambda i: self.store(output, target(i), value(i)))
+
     def count(self, count: Dim, predicate: Item) -> Expr:
         return self.total(count, lambda i: predicate(i).astype("int64"))
 

@@ -1,11 +1,15 @@
 """SparseReshape: a plan made from the two shapes, then an injective stage over the entries."""
 
+from collections.abc import Callable
+
 from tvm import te, tirx
 
-from ..tir_utils import Buffer, Expr, all_of, any_of, as_expr, const, equal, product_fits, select, static
+from ..tir_utils import Buffer, Expr, all_of, any_of, as_expr, clamp, const, equal, maximum, product_fits, select, static
 from .builder import Cell
 from .primitives import Primitives
 from .stage import injective, opaque
+
+_SMALL_BITS = 31
 
 
 def sparse_reshape(
@@ -20,7 +24,7 @@ def reshape_plan(
     entries: Expr, width: Expr, prev_shape: te.Tensor, new_shape: te.Tensor, node: str = ""
 ) -> list[te.Tensor]:
     """Checks the shapes. Returns the resolved shape, and a plan that holds whether the shape is
-    unchanged, then the old sizes, then the new ones."""
+    unchanged, then the old sizes, then the new ones, then a reciprocal of each new one."""
     prev_rank, new_rank = prev_shape.shape[0], new_shape.shape[0]
 
     def body(k: Primitives, prev: Buffer, new: Buffer, shape: Buffer, plan: Buffer) -> None:
@@ -37,6 +41,7 @@ def reshape_plan(
             size = k.let(select(equal(new[axis], -1), inferred, new[axis]))
             k.write(shape, axis, size)
             k.write(plan, 1 + prev_rank + axis, size)
+            k.write(plan, 1 + prev_rank + new_rank + axis, _reciprocal(size))
             with k.if_(unchanged.get()):
                 unchanged.set(equal(size, prev[axis]))
         k.require(
@@ -45,8 +50,17 @@ def reshape_plan(
         )
         k.write(plan, 0, unchanged.get().astype("int64"))
 
-    outputs = [([new_rank], "int64"), ([1 + prev_rank + new_rank], "int64")]
+    outputs = [([new_rank], "int64"), ([1 + prev_rank + 2 * new_rank], "int64")]
     return opaque("reshape_plan", [prev_shape, new_shape], outputs, body, node)
+
+
+def _shift(divisor: Expr) -> Expr:
+    return _SMALL_BITS + 64 - tirx.clz(clamp(divisor, 2, 1 << _SMALL_BITS) - 1).astype("int64")
+
+
+def _reciprocal(divisor: Expr) -> Expr:
+    """`(n * reciprocal) >> shift` is `n // divisor` for every n below 2^31."""
+    return tirx.truncdiv((const(1) << _shift(divisor)) - 1, maximum(divisor, 1)) + 1
 
 
 def _multiply(k: Primitives, elements: Cell, size: Expr, axis: Expr, what: str) -> None:
@@ -88,12 +102,26 @@ def reshape_indices(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) 
         flat = const(0, "uint64")  # unsigned, because indices out of bounds may overflow
         for axis, size in enumerate(prev_sizes):
             flat = flat * size.astype("uint64") + sparse_indices[entry, axis].astype("uint64")
-        # Every column is computed and one chosen, so that the columns share their divisions.
-        rest, result = flat.astype("int64"), const(0)
-        for axis in reversed(range(1, len(new_sizes))):
-            result = select(equal(column, axis), tirx.truncmod(rest, new_sizes[axis]), result)
-            rest = tirx.truncdiv(rest, new_sizes[axis])
-        result = select(equal(column, 0), rest, result)
+
+        def coordinate(divide: Callable[[Expr, int], Expr]) -> Expr:
+            # Every column is computed and one chosen, so that the columns share their divisions.
+            rest, result = flat.astype("int64"), const(0)
+            for axis in reversed(range(1, len(new_sizes))):
+                quotient = divide(rest, axis)
+                result = select(equal(column, axis), rest - quotient * new_sizes[axis], result)
+                rest = quotient
+            return select(equal(column, 0), rest, result)
+
+        def by_reciprocal(number: Expr, axis: int) -> Expr:
+            reciprocal = plan[1 + len(prev_sizes) + len(new_sizes) + axis].astype("uint64")
+            scaled = number.astype("uint64") * reciprocal
+            return (scaled >> _shift(new_sizes[axis]).astype("uint64")).astype("int64")
+
+        result = tirx.if_then_else(
+            flat < const(1 << _SMALL_BITS, "uint64"),
+            coordinate(by_reciprocal),
+            coordinate(lambda number, axis: tirx.truncdiv(number, new_sizes[axis])),
+        )
         if ranks[0] == ranks[1]:
             return select(unchanged, sparse_indices[entry, column], result)
         return result

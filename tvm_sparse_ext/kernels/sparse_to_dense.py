@@ -15,7 +15,6 @@ from ..tir_utils import (
     equal,
     maximum,
     outside,
-    product,
     ravel,
     select,
 )
@@ -77,10 +76,10 @@ def scatter_values(
             bad >= entries, "the index of entry ", bad, " is out of bounds for ", *describe(shape)
         )
         flat = k.flat(out)
-        k.map([product(shape)], lambda place: k.store(flat, place, default[()]))
         with k.if_(any_of(validate_indices, unordered >= entries)):
-            k.map([entries], lambda i: k.store(flat, places[i], value(i)), cost=2)
+            k.spread(entries, lambda i: places[i], value, lambda _: default[()], flat)
         with k.else_():
+            k.map(flat.shape, lambda place: k.store(flat, place, default[()]))
             k.scatter(entries, lambda i: places[i], value, flat)
 
     inputs = [places, sparse_values, default_value]

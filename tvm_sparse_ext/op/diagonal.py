@@ -11,7 +11,7 @@ from ..kernels.diagonal import ALIGNMENTS, Band
 from ..relax_utils import shape_of
 from ..tir_utils import Dim, Expr, describe, dtype_of, is_false, simplify
 from .checks import equal_shapes, require
-from .definition import Operator
+from .definition import Operator, call_injective
 from .operands import expect, expect_equal, tensor_shape
 
 MATRIX_SET_DIAG = Operator("matrix_set_diag")
@@ -88,4 +88,4 @@ def _legalize(
     packed = equal_shapes("diagonal", shape_of(diagonal), packed_shape(shape_of(data), band))
     # The check hangs on the small operand, so that `data` still fuses with what makes it.
     diagonal = require(bb, diagonal, [band_fits(band), packed], node)
-    return bb.call_te(kernels.matrix_set_diag, data, diagonal, k, align)
+    return call_injective(bb, kernels.matrix_set_diag, data, diagonal, k, align)

@@ -11,7 +11,7 @@ from ..kernels import indexing as kernels
 from ..relax_utils import constant_array, is_constant, shape_of, tensor_type
 from ..tir_utils import Dim, Expr, all_of, as_expr, dtype_of, static
 from .checks import after, equal_shapes, require
-from .definition import Operator
+from .definition import Operator, call_injective
 from .operands import INDEX_DTYPES, as_shape, expect, tensor_shape
 
 GATHER = Operator("gather")
@@ -51,7 +51,7 @@ def _legalize_gather(
     # TensorFlow checks nothing when the slices are empty.
     has_slices = all_of(*(as_expr(size) > 0 for size in shape[:axis] + shape[axis + 1 :]))
     indices = _checked(bb, indices, [shape[axis]], has_slices, node)
-    return bb.call_te(kernels.gather, data, indices, axis, batch_dims)
+    return call_injective(bb, kernels.gather, data, indices, axis, batch_dims)
 
 
 def _checked(
@@ -84,7 +84,7 @@ def _gather_nd_type(data: Expr, indices: Expr, node: str = "") -> Any:
 @GATHER_ND.legalization
 def _legalize_gather_nd(bb: relax.BlockBuilder, data: Expr, indices: Expr, node: str = "") -> Expr:
     sizes = shape_of(data)[: int(shape_of(indices)[-1])]
-    return bb.call_te(kernels.gather_nd, data, _checked(bb, indices, sizes, all_of(), node))
+    return call_injective(bb, kernels.gather_nd, data, _checked(bb, indices, sizes, all_of(), node))
 
 
 @WINDOW.builder
@@ -103,7 +103,7 @@ def _window_type(data: Expr, _begin: Expr, shape: Expr, strides: Sequence[int]) 
 def _legalize_window(
     bb: relax.BlockBuilder, data: Expr, begin: Expr, shape: Expr, strides: Sequence[int]
 ) -> Expr:
-    return bb.call_te(kernels.window, data, list(begin), shape_of(shape), strides)
+    return call_injective(bb, kernels.window, data, list(begin), shape_of(shape), strides)
 
 
 @BROADCAST.builder
@@ -127,12 +127,12 @@ def _repeated_type(data: Expr, shape: Expr) -> Any:
 
 @BROADCAST.legalization
 def _legalize_broadcast(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
-    return bb.call_te(kernels.broadcast, data, shape_of(shape))
+    return call_injective(bb, kernels.broadcast, data, shape_of(shape))
 
 
 @TILE.legalization
 def _legalize_tile(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
-    return bb.call_te(kernels.tile, data, shape_of(shape))
+    return call_injective(bb, kernels.tile, data, shape_of(shape))
 
 
 @FROM_SCALARS.builder

@@ -7,7 +7,7 @@ from tvm import relax
 from ..kernels import matmul as kernels
 from ..relax_utils import tensor_type
 from ..tir_utils import Dim, Expr, dtype_of, same, same_shape, simplify
-from .definition import Operator
+from .definition import Operator, call_injective
 from .operands import expect, tensor_shape
 
 PACK_PANELS = Operator("pack_panels")
@@ -30,7 +30,7 @@ def _panels_type(matrix: Expr, width: int) -> Any:
 
 @PACK_PANELS.legalization
 def _legalize_panels(bb: relax.BlockBuilder, matrix: Expr, width: int) -> Expr:
-    return bb.call_te(kernels.pack_panels, matrix, width)
+    return call_injective(bb, kernels.pack_panels, matrix, width)
 
 
 @PACKED_MATMUL.builder

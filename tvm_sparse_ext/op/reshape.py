@@ -11,7 +11,7 @@ from ..kernels.messages import Requirement
 from ..relax_utils import fields, shape_of, tensor_type
 from ..tir_utils import Dim, Expr, all_of, any_of, as_expr, describe, equal, product, product_fits
 from .checks import equal_shapes
-from .definition import Operator
+from .definition import Operator, call_injective
 from .operands import as_shape, expect_equal, shape_length, tensor_shape
 
 SPARSE_RESHAPE = Operator("sparse_reshape")
@@ -52,7 +52,9 @@ def _legalize(
     # The plan has checked the width, which the shape may know better than the indices do.
     if width is not shape_of(prev_shape)[0] and not isinstance(width, int):
         indices = bb.match_cast(indices, tensor_type([entries, shape_of(prev_shape)[0]], "int64"))
-    reshaped = bb.emit_te(kernels.reshape_indices, indices, plan, shape_of(new_shape)[0])
+    stage = kernels.reshape_indices, indices, plan, shape_of(new_shape)[0]
+    ranks_known = all(isinstance(shape_of(x)[0], int) for x in (prev_shape, new_shape))
+    reshaped = bb.emit(call_injective(bb, *stage) if ranks_known else bb.call_te(*stage))
     return relax.Tuple([reshaped, shape])
 
 
