@@ -57,17 +57,32 @@ def measure(name, batches, peer_names):
         peers = {peer: stack.enter_context(Peer(peer, path, folder)) for peer in peer_names}
         for batch in batches:
             count = 16 if batch <= 512 else 4
-            inputs = [{k: np.array(v) for k, v in make_inputs(batch, seed).items()} for seed in range(count)]
+            inputs = [
+                {k: np.array(v) for k, v in make_inputs(batch, seed).items()}
+                for seed in range(count)
+            ]
             expected = check(model, reference, inputs[0])
             engines = {"tvm-sparse": model, "TensorFlow": reference}
-            blocks = {k: functools.partial(timing.time_block, f, inputs, SECONDS) for k, f in engines.items()}
-            blocks |= {k: b for k, peer in peers.items() if (b := peer.block(inputs, expected, SECONDS))}
-            yield {"model": name, "batch": batch, "compile": compile_seconds, **timing.time_in_turns(blocks)}
+            blocks = {
+                k: functools.partial(timing.time_block, f, inputs, SECONDS)
+                for k, f in engines.items()
+            }
+            blocks |= {
+                k: b for k, peer in peers.items() if (b := peer.block(inputs, expected, SECONDS))
+            }
+            yield {
+                "model": name,
+                "batch": batch,
+                "compile": compile_seconds,
+                **timing.time_in_turns(blocks),
+            }
 
 
 def row(cell):
     ours, peers = cell["tvm-sparse"], [cell[peer] for peer in PEERS if peer in cell]
-    times = [timing.show(cell[k]) if k in cell else "-" for k in ["tvm-sparse", "TensorFlow", *PEERS]]
+    times = [
+        timing.show(cell[k]) if k in cell else "-" for k in ["tvm-sparse", "TensorFlow", *PEERS]
+    ]
     ratios = [f"{cell['TensorFlow'] / ours:.1f}x", f"{min(peers) / ours:.1f}x" if peers else "-"]
     return [cell["model"], str(cell["batch"]), *times, *ratios]
 
@@ -88,7 +103,10 @@ def main():
                 cells.append(cell)
                 yield row(cell)
 
-    print_table(["model", "batch", "tvm-sparse", "TensorFlow", *PEERS, "vs TensorFlow", "vs best peer"], rows())
+    print_table(
+        ["model", "batch", "tvm-sparse", "TensorFlow", *PEERS, "vs TensorFlow", "vs best peer"],
+        rows(),
+    )
     mean = statistics.geometric_mean(cell["TensorFlow"] / cell["tvm-sparse"] for cell in cells)
     print(f"\nGeometric mean against TensorFlow: {mean:.1f}x")
     print("Compile time:", ", ".join({f"{c['model']} {c['compile']:.0f} s": 0 for c in cells}))

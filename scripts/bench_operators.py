@@ -45,7 +45,9 @@ def fill_empty_rows(shuffled):
         return {"i": indices[order], "v": values, "s": shape}
 
     def function(i, v, s):
-        return tuple(tf.raw_ops.SparseFillEmptyRows(indices=i, values=v, dense_shape=s, default_value=0.0))
+        return tuple(
+            tf.raw_ops.SparseFillEmptyRows(indices=i, values=v, dense_shape=s, default_value=0.0)
+        )
 
     return function, [spec(None, 2), spec(None, dtype=tf.float32), spec(2)], inputs
 
@@ -69,7 +71,11 @@ def set_diag_chain():
     def function(x, d):
         return tf.nn.relu(tf.linalg.set_diag(x * 2.0, d) + 0.5)
 
-    return function, [spec(None, None, None, dtype=tf.float32), spec(None, None, dtype=tf.float32)], inputs
+    return (
+        function,
+        [spec(None, None, None, dtype=tf.float32), spec(None, None, dtype=tf.float32)],
+        inputs,
+    )
 
 
 OPERATORS = {
@@ -92,9 +98,18 @@ def measure(name, sizes):
         outputs = check(model, reference, inputs[0])
         moved = sum(array.nbytes for array in [*inputs[0].values(), *outputs.values()])
         source, target = np.ones(moved // 2, np.uint8), np.ones(moved // 2, np.uint8)
-        engines = {"ours": model, "tf": reference, "copy": lambda _, a=target, b=source: np.copyto(a, b)}
+        engines = {
+            "ours": model,
+            "tf": reference,
+            "copy": lambda _, a=target, b=source: np.copyto(a, b),
+        }
         times = timing.time_engines(engines, inputs)
-        yield [name, f"{size:,}", *map(timing.show, times.values()), f"{times['tf'] / times['ours']:.1f}x"]
+        yield [
+            name,
+            f"{size:,}",
+            *map(timing.show, times.values()),
+            f"{times['tf'] / times['ours']:.1f}x",
+        ]
 
 
 def main():

@@ -29,6 +29,11 @@ def print_table(header, rows):
         print(f"| {' | '.join(row)} |", flush=True)
 
 
+def _is_near(actual, expected):
+    """Lenient, since other engines approximate functions such as the sigmoid."""
+    return np.shape(actual) == expected.shape and np.allclose(actual, expected, 1e-3, 1e-4)
+
+
 class Peer:
     """Another engine in a process of its own. It is false if it cannot run the model."""
 
@@ -67,7 +72,7 @@ class Peer:
         if not self._ask(inputs=paths, outputs=str(self.folder / "outputs.npz")):
             return None
         with np.load(self.folder / "outputs.npz") as outputs:
-            if not all(name in outputs and compare(outputs[name], expected[name])[0] for name in expected):
+            if not all(_is_near(outputs.get(name), array) for name, array in expected.items()):
                 return None
         block = functools.partial(self._ask, seconds=seconds)
         return block if block() else None

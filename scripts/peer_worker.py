@@ -12,7 +12,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 # The package itself is not installed here.
-_spec = importlib.util.spec_from_file_location("timing", Path(__file__).parents[1] / "tvm_sparse_ext/timing.py")
+_spec = importlib.util.spec_from_file_location(
+    "timing", Path(__file__).parents[1] / "tvm_sparse_ext/timing.py"
+)
 timing = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(timing)
 
@@ -21,7 +23,10 @@ def tflite_flex(path):
     import tensorflow as tf
 
     converter = tf.lite.TFLiteConverter.from_saved_model(path, signature_keys=["serving_default"])
-    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    converter.target_spec.supported_ops = [
+        tf.lite.OpsSet.TFLITE_BUILTINS,
+        tf.lite.OpsSet.SELECT_TF_OPS,
+    ]
     interpreter = tf.lite.Interpreter(model_content=converter.convert(), num_threads=THREADS)
     runner = interpreter.get_signature_runner()
     feeds = {name: details["index"] for name, details in runner.get_input_details().items()}
@@ -50,12 +55,23 @@ def onnx_runtime(path):
 
     import onnxruntime
 
-    command = ["-m", "tf2onnx.convert", "--opset", "18", "--saved-model", path, "--output", f"{path}.onnx"]
+    command = [
+        "-m",
+        "tf2onnx.convert",
+        "--opset",
+        "18",
+        "--saved-model",
+        path,
+        "--output",
+        f"{path}.onnx",
+    ]
     subprocess.run([sys.executable, *command], check=True, capture_output=True, timeout=600)
     session = onnxruntime.InferenceSession(f"{path}.onnx")
     feeds = [value.name for value in session.get_inputs()]
     fetches = [value.name for value in session.get_outputs()]
-    return lambda inputs: dict(zip(fetches, session.run(None, {n: inputs[n] for n in feeds}), strict=True))
+    return lambda inputs: dict(
+        zip(fetches, session.run(None, {n: inputs[n] for n in feeds}), strict=True)
+    )
 
 
 def embedding_bag(path):

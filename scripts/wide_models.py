@@ -1,5 +1,7 @@
 """Ranking models with many sparse columns, beside those in `workloads`."""
 
+import itertools
+
 import numpy as np
 import tensorflow as tf
 from workloads import Model, bags, floats, saver, sp_spec
@@ -12,25 +14,35 @@ def weights(*shape, scale):
 
 def ranker(vocabularies, widths):
     """Mean-pooled columns and 13 dense features, into an MLP of 512, 256 and 128 units."""
-    tables = [weights(rows, width, scale=0.3) for rows, width in zip(vocabularies, widths, strict=True)]
+    tables = [
+        weights(rows, width, scale=0.3) for rows, width in zip(vocabularies, widths, strict=True)
+    ]
     sizes = [13 + sum(widths), 512, 256, 128, 1]
-    layers = [(weights(a, b, scale=a**-0.5), weights(b, scale=0.1)) for a, b in zip(sizes, sizes[1:], strict=False)]
+    layers = [
+        (weights(a, b, scale=a**-0.5), weights(b, scale=0.1)) for a, b in itertools.pairwise(sizes)
+    ]
     names = [f"c{i:02}x" for i in range(len(tables))]
 
     def serve(dense, features):
-        pooled = [tf.nn.safe_embedding_lookup_sparse(t, features[n]) for t, n in zip(tables, names, strict=True)]
+        pooled = [
+            tf.nn.safe_embedding_lookup_sparse(t, features[n])
+            for t, n in zip(tables, names, strict=True)
+        ]
         x = tf.concat([dense, *pooled], 1)
         for kernel, bias in layers[:-1]:
             x = tf.nn.relu(x @ kernel + bias)
         return {"ctr": tf.sigmoid(x @ layers[-1][0] + layers[-1][1])}
 
     def args(rng, batch):
-        features = {n: bags(rng, batch, vocab=rows, low=-1) for n, rows in zip(names, vocabularies, strict=True)}
+        features = {
+            n: bags(rng, batch, vocab=rows, low=-1)
+            for n, rows in zip(names, vocabularies, strict=True)
+        }
         return {"dense": floats(rng, batch, 13), "features": features}
 
     specs = [tf.TensorSpec([None, 13]), {name: sp_spec() for name in names}]
     model = Model(saver(serve, specs, tables, layers), args)
-    model.flops_per_row = 2 * sum(a * b for a, b in zip(sizes, sizes[1:], strict=False))
+    model.flops_per_row = 2 * sum(a * b for a, b in itertools.pairwise(sizes))
     return model
 
 

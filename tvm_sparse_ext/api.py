@@ -20,7 +20,7 @@ from .signature import ATTRIBUTE, Signature
 from .transform.model_interface import model_interface
 
 
-def compile(  # noqa: A001
+def compile(
     source: Any,
     target: Any = "llvm",
     *,
@@ -71,8 +71,12 @@ def signature_of(mod: tvm.IRModule) -> Signature:
     if ATTRIBUTE in main.attrs:
         return Signature.from_json(str(main.attrs[ATTRIBUTE]))
     is_tuple = isinstance(main.ret_ty, tvm.ir.TupleType)
-    results = [relax.Var("result", ty) for ty in (main.ret_ty.fields if is_tuple else [main.ret_ty])]
-    if not all(isinstance(x.ty, relax.TensorType) and x.ty.ndim >= 0 for x in [*main.params, *results]):
+    results = [
+        relax.Var("result", ty) for ty in (main.ret_ty.fields if is_tuple else [main.ret_ty])
+    ]
+    if not all(
+        isinstance(x.ty, relax.TensorType) and x.ty.ndim >= 0 for x in [*main.params, *results]
+    ):
         raise InvalidModelError("main must take and return tensors of known rank")
     return Signature(
         tuple(tensor_spec(parameter.name, parameter) for parameter in main.params),

@@ -39,7 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.traceback:
             raise
         fault = f"internal {type(error).__name__} (see --traceback): {str(error).strip()[:500]}"
-        print(f"tvm-sparse: {_printable(str(error) if isinstance(error, Error) else fault)}", file=sys.stderr)
+        print(
+            f"tvm-sparse: {_printable(str(error) if isinstance(error, Error) else fault)}",
+            file=sys.stderr,
+        )
         return 1
 
 
@@ -82,7 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[..., Any], imports: bool = True, runs: bool = False) -> Any:
-        sub = commands.add_parser(function.__name__.strip("_"), help=function.__doc__, description=function.__doc__)
+        sub = commands.add_parser(
+            function.__name__.strip("_"), help=function.__doc__, description=function.__doc__
+        )
         sub.set_defaults(command=function)
         what = "a SavedModel, .pb, .pbtxt or .tflite" if imports else "a compiled model"
         sub.add_argument("model", type=Path, metavar="MODEL", help=what)
@@ -91,22 +96,46 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--inputs", type=Path, required=True, metavar="FILE", help=help_text)
         if imports:
             repeated: dict[str, Any] = {"action": "append", "metavar": "TENSOR"}
-            sub.add_argument("--target", default="llvm", help="llvm (this machine) or a full TVM target")
+            sub.add_argument(
+                "--target", default="llvm", help="llvm (this machine) or a full TVM target"
+            )
             sub.add_argument("--signature", help="which signature to compile")
             sub.add_argument("--input-tensor", help="cut the graph at this input", **repeated)
             sub.add_argument("--output-tensor", help="cut the graph at this output", **repeated)
-            sub.add_argument("--shape", type=_shape_option, action="append", metavar="NAME=?,2", help="supply a rank or pin sizes")
+            sub.add_argument(
+                "--shape",
+                type=_shape_option,
+                action="append",
+                metavar="NAME=?,2",
+                help="supply a rank or pin sizes",
+            )
         if imports and runs:
-            sub.add_argument("--reference", type=Path, metavar="MODEL", help="what TensorFlow runs, if not MODEL itself")
-        sub.add_argument("--traceback", action="store_true", help="show tracebacks and libraries' logs")
+            sub.add_argument(
+                "--reference",
+                type=Path,
+                metavar="MODEL",
+                help="what TensorFlow runs, if not MODEL itself",
+            )
+        sub.add_argument(
+            "--traceback", action="store_true", help="show tracebacks and libraries' logs"
+        )
         return sub
 
     command(_inspect)
     compiling = command(_compile)
-    compiling.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the folder to write")
-    compiling.add_argument("--memory-limit", type=int, metavar="BYTES", help="the largest tensor that inputs may ask for")
+    compiling.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="the folder to write"
+    )
+    compiling.add_argument(
+        "--memory-limit",
+        type=int,
+        metavar="BYTES",
+        help="the largest tensor that inputs may ask for",
+    )
     running = command(_run, imports=False, runs=True)
-    running.add_argument("-o", "--output", type=Path, metavar="FILE.npz", help="instead of printing JSON")
+    running.add_argument(
+        "-o", "--output", type=Path, metavar="FILE.npz", help="instead of printing JSON"
+    )
     command(_verify, runs=True)
     command(_bench, runs=True)
     return parser
@@ -116,7 +145,9 @@ def _parser() -> argparse.ArgumentParser:
 def _progress() -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as display:
         task = display.add_task("importing")
         yield lambda stage: display.update(task, description=stage, refresh=True)
 
@@ -160,7 +191,8 @@ def _signature_sections(signature: Signature) -> dict[str, list[str]]:
     return {
         "inputs": list(map(line, signature.inputs)),
         "inputs that may be given whole": [
-            f"{c.name!r}: {c.kind}, from {', '.join(map(repr, c.parts))}" for c in signature.composites
+            f"{c.name!r}: {c.kind}, from {', '.join(map(repr, c.parts))}"
+            for c in signature.composites
         ],
         "outputs": [f"{spec.name!r}: {spec}" for spec in signature.outputs],
     }
@@ -235,5 +267,7 @@ def _bench(options: argparse.Namespace) -> int:
         print(f"{engine:<12}{timing.show(seconds):>12}")
     print(f"{'speed-up':<12}{times['TensorFlow'] / times['tvm-sparse']:>11.1f}x")
     kernels = inspection.time_kernels(mod, targets.resolve(options.target), arrays)
-    _print_sections({"kernels, each alone": [f"{timing.show(t):>10}  {name}" for name, t in kernels]})
+    _print_sections(
+        {"kernels, each alone": [f"{timing.show(t):>10}  {name}" for name, t in kernels]}
+    )
     return 0

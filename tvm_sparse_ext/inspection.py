@@ -25,6 +25,8 @@ def _calls(mod: tvm.IRModule) -> list[relax.Call]:
 
 
 def _show_type(ty: Any) -> str:
+    if isinstance(ty, tvm.ir.TupleType):
+        return ", ".join(map(_show_type, ty.fields))
     sizes = ("?" if static(size) is None else str(size) for size in known_shape(ty) or ())
     return f"{ty.dtype.dtype}[{', '.join(sizes)}]"
 
@@ -44,11 +46,10 @@ def describe_kernels(mod: tvm.IRModule, target: Target) -> dict[str, list[str]]:
             for c in columns
             if isinstance(c, Lookup)
         ],
-        "not fused": [f"{node}: {why}" for node, why in unfused_lookups(simplified["main"]).items()],
-        "kernels": [
-            f"{call.args[0].name_hint} -> {', '.join(map(_show_type, getattr(call.ty, 'fields', [call.ty])))}"
-            for call in kernels
+        "not fused": [
+            f"{node}: {why}" for node, why in unfused_lookups(simplified["main"]).items()
         ],
+        "kernels": [f"{call.args[0].name_hint} -> {_show_type(call.ty)}" for call in kernels],
     }
 
 

@@ -32,17 +32,20 @@ def optimize() -> tvm.transform.Pass:
         transform.GroupLookups(),
         transform.PackMatmuls(),
         transform.FoldConstants(),
-        transform.MergeChecks(),
     ]
     return tvm.transform.Sequential(passes, name="tvm_sparse.optimize")
 
 
 def write_kernels() -> tvm.transform.Pass:
     """From operators to calls of scheduled kernels."""
+    # A reshape stays a view, and `after` a barrier that keeps checks alive and in order.
+    kept = ["relax.reshape", "relax.sparse.after"]
     passes = [
         relax.backend.DispatchSortScan(),
-        # A reshape stays a view, and `after` a barrier that keeps checks alive and in order.
-        stock.LegalizeOps({"relax.concat": _concat}, ["relax.reshape", "relax.sparse.after"]),
+        stock.LegalizeOps({"relax.concat": _concat}, [*kept, "relax.sparse.check_sizes"]),
+        transform.ForwardAliases(),
+        transform.MergeChecks(),
+        stock.LegalizeOps(skip_ops=kept),
         stock.AnnotateTIROpPattern(),
         stock.FuseOps(),
         stock.FuseTIR(),

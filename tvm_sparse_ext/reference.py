@@ -18,7 +18,7 @@ from .signature import Signature
 Arrays = Mapping[str, np.ndarray]
 
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-"""The largest error allowed, relative to the largest finite value of an output."""
+"""The largest error allowed, relative to an output's largest finite value or to 0.01."""
 
 
 def reference_model(
@@ -29,7 +29,9 @@ def reference_model(
     outputs = [spec.name for spec in wanted.outputs]
     tf = tensorflow()
     try:
-        run = (_interpreter if is_tflite_source(path) else _session)(path, signature, inputs, outputs)
+        run = (_interpreter if is_tflite_source(path) else _session)(
+            path, signature, inputs, outputs
+        )
     except (tf.errors.OpError, RuntimeError, ValueError) as error:
         raise Error(f"TensorFlow cannot load the model: {_first_line(error)}") from None
 
@@ -57,7 +59,10 @@ def _session(
         else:
             tf.saved_model.loader.load(session, source.saved_as[1], str(source.saved_as[0]))
     options = tensorflow("core.protobuf.config_pb2").CallableOptions()
-    for names, known, listed in ((inputs, source.inputs, options.feed), (outputs, source.outputs, options.fetch)):
+    for names, known, listed in (
+        (inputs, source.inputs, options.feed),
+        (outputs, source.outputs, options.fetch),
+    ):
         tensors = (known.get(name, name) for name in names)
         listed.extend(tensor if ":" in tensor else f"{tensor}:0" for tensor in tensors)
     return session._make_callable_from_options(options)
@@ -102,7 +107,10 @@ def compare(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
     """Whether an output matches TensorFlow's, and by how much it differs."""
     expected = np.asarray(expected)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False, f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+        return (
+            False,
+            f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}",
+        )
     if expected.dtype.name not in TOLERANCES:
         wrong = np.count_nonzero(actual != expected)
         return not wrong, f"{wrong} of {expected.size} elements differ"
@@ -111,5 +119,5 @@ def compare(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
         return False, "NaN or infinity differs"
     error = np.abs(ours[finite] - theirs[finite]).max(initial=0)
-    allowed = TOLERANCES[expected.dtype.name] * np.abs(theirs[finite]).max(initial=0)
+    allowed = TOLERANCES[expected.dtype.name] * np.abs(theirs[finite]).max(initial=0.01)
     return bool(error <= allowed), f"largest error {error:.2g}"

@@ -47,16 +47,15 @@ def constant_array(value: Expr) -> np.ndarray:
     return np.from_dlpack(tensor) if np.dtype(str(tensor.dtype)).isbuiltin == 1 else tensor.numpy()
 
 
-def read_sizes(bb: relax.BlockBuilder, vector: Expr, name: str = "size") -> list[Dim]:
-    """The elements of a shape or of a short integer vector, as scalars on the host."""
+def read_sizes(bb: relax.BlockBuilder, vector: Expr, name: str) -> tuple[list[Dim], Expr | None]:
+    """The elements of a shape or of a short integer vector as scalars on the host, and the
+    variable whose binding names them, if that takes one."""
     if isinstance(vector.ty, relax.ShapeType):
-        return shape_of(vector)
-    if is_constant(vector):
-        return constant_array(vector).tolist()
+        return shape_of(vector), None
+    if is_constant(vector) or static(shape_of(vector)[0]) == 0:
+        return (constant_array(vector).tolist() if is_constant(vector) else []), None
     sizes: list[Dim] = [symbol(name) for _ in range(int(shape_of(vector)[0]))]
-    if sizes:
-        bb.match_cast(bb.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(sizes))
-    return sizes
+    return sizes, bb.match_cast(bb.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(sizes))
 
 
 def fields(bb: relax.BlockBuilder, value: Expr) -> list[Expr]:
@@ -105,7 +104,11 @@ def variables_in(value: Expr) -> list[Expr]:
         return [variable for operand in operands for variable in variables_in(operand)]
     if isinstance(value, relax.TupleGetItem):
         return variables_in(value.tuple_value)
-    return list(relax.analysis.free_vars(value)) if isinstance(value, relax.If | relax.Function) else []
+    return (
+        list(relax.analysis.free_vars(value))
+        if isinstance(value, relax.If | relax.Function)
+        else []
+    )
 
 
 def bound_value(binding: relax.Binding, variable: Expr, value: Expr) -> relax.Binding:
@@ -121,6 +124,10 @@ def map_operands(binding: relax.Binding, replace: Callable[[Expr], Expr]) -> rel
     def visit(value: Expr) -> Expr:
         if isinstance(value, relax.Tuple):
             return relax.BlockBuilder().normalize(relax.Tuple(list(map(visit, value.fields))))
+        if isinstance(value, relax.TupleGetItem):
+            return relax.BlockBuilder().normalize(
+                relax.TupleGetItem(visit(value.tuple_value), value.index)
+            )
         if isinstance(value, relax.Call) and not tvm.ir.is_prim_expr(value):
             operands = list(map(visit, value.args))
             return relax.Call(value.op, operands, value.attrs, value.ty_args, ret_ty=value.ty)
@@ -153,3 +160,21 @@ def with_blocks(
     relax.expr._update_type(body, ty)
     parameters = function.params if parameters is None else parameters
     return relax.Function(list(parameters), body, ty, function.is_pure, function.attrs)
+
+
+_COPY = "vm.builtin.copy"
+
+
+def opaque_shape(sizes: Sequence[Dim]) -> Expr:
+    """A shape whose values no pass can see, and so none can substitute for the symbols that a
+    `match_cast` gives them. FuseTIR fails on a size that is not a symbol."""
+    return relax.call_pure_packed(
+        _COPY, shape_expr(sizes), ty_args=relax.ShapeType(ndim=len(sizes))
+    )
+
+
+def is_opaque_shape(value: Expr) -> bool:
+    is_packed = isinstance(value, relax.Call) and value.op == tvm.ir.Op.get(
+        "relax.call_pure_packed"
+    )
+    return is_packed and getattr(value.args[0], "global_symbol", "") == _COPY

@@ -48,7 +48,9 @@ class Signature:
             return tuple(TensorSpec(s["name"], s["dtype"], tuple(s["shape"])) for s in items)
 
         data = json.loads(text)
-        composites = (Composite(c["name"], c["kind"], tuple(c["parts"])) for c in data["composites"])
+        composites = (
+            Composite(c["name"], c["kind"], tuple(c["parts"])) for c in data["composites"]
+        )
         return cls(
             specs(data["inputs"]), specs(data["outputs"]), tuple(composites), tuple(data["unused"])
         )

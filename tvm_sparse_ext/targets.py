@@ -37,4 +37,6 @@ def platform_of(target: Target) -> Platform:
     cpu = target.host or target
     triple = cpu.attrs.get("mtriple") or codegen.llvm_get_system_triple()
     features = host.optional_features(map(str, codegen.llvm_get_cpu_features(cpu)))
-    return Platform(str(target), "cpu", host.architecture(triple.split("-")[0]), features, tvm_version())
+    return Platform(
+        str(target), "cpu", host.architecture(triple.split("-")[0]), features, tvm_version()
+    )

@@ -12,7 +12,9 @@ _LEAST_CALLS = 3
 _SETTLE_SECONDS = 0.15  # idle worker threads spin for a while, and would slow the next engine
 
 
-def time_block(function: Callable[[Any], Any], inputs: Sequence[Any], seconds: float) -> list[float]:
+def time_block(
+    function: Callable[[Any], Any], inputs: Sequence[Any], seconds: float
+) -> list[float]:
     """The duration of each call, rotating among the inputs so that no cache holds them all."""
     for arguments in inputs[:2]:
         function(arguments)
@@ -42,7 +44,10 @@ def time_engines(
     engines: Mapping[str, Callable[[Any], Any]], inputs: Sequence[Any], seconds: float = 0.2
 ) -> dict[str, float]:
     return time_in_turns(
-        {name: functools.partial(time_block, engine, inputs, seconds) for name, engine in engines.items()}
+        {
+            name: functools.partial(time_block, engine, inputs, seconds)
+            for name, engine in engines.items()
+        }
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tvm
@@ -199,3 +199,24 @@ def without_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
         if tirx.is_buffer_var(parameter) and parameter.data_alignment > 1 and not parameter.strides
     }
     return substitute(function, relaxed) if relaxed else function
+
+
+def signed(value: Expr, bits: int = 64) -> Expr:
+    """The low `bits` of an integer, with their sign. TVM takes it that a cast never wraps and
+    that a symbol which a shape has held is never negative, but does not see through this."""
+    return tirx.reinterpret(f"int{bits}", value.astype(f"uint{bits}")).astype("int64")
+
+
+def unsigned_where(value: Expr, is_size: Callable[[Expr], bool]) -> Expr:
+    """Undoes `signed` for the symbols that have turned out to be sizes."""
+
+    def unwrap(call: Expr) -> Expr:
+        inner = call.args[0].value if isinstance(call.args[0], tirx.Cast) else None
+        is_signed = call.op.name == "tirx.reinterpret" and dtype_of(call) == "int64"
+        return inner if is_signed and inner is not None and is_size(inner) else call
+
+    return tvm_ffi.structural_map(value, (tvm.ir.Call, unwrap))
+
+
+def is_expr(value: object) -> bool:
+    return isinstance(value, tvm.ir.Expr)

@@ -11,7 +11,7 @@ from .. import op
 from ..errors import InvalidInputError, UnsupportedOpError
 from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
 from ..op.operands import expect
-from ..relax_utils import constant, read_sizes, shape_expr, tensor_type
+from ..relax_utils import constant, opaque_shape, read_sizes, shape_expr, tensor_type
 from ..tir_utils import (
     Dim,
     Expr,
@@ -21,9 +21,11 @@ from ..tir_utils import (
     equal,
     plain,
     select,
+    signed,
     static,
     symbol,
     symbols_in,
+    unsigned_where,
 )
 from .values import Guard, Value, as_array
 
@@ -101,14 +103,16 @@ class Context:
             vector = self.reshape(value, [value.size])
             if value.dtype == "bool":
                 vector = self.apply(relax.op.astype, vector, "int64")
-            read = read_sizes(self.bb, self.tensor(vector), "n")
-            read = [as_expr(item) > 0 for item in read] if value.dtype == "bool" else read
+            read, _ = read_sizes(self.bb, self.tensor(vector), "n")
+            read = [as_expr(item) > 0 if value.dtype == "bool" else signed(item) for item in read]
             value.elements = as_array(read).reshape(value.shape)
         return value.elements
 
     def sizes(self, value: Value) -> list[Dim]:
-        expect(value.rank <= 1 and "int" in value.dtype, "a size operand must be a vector of integers")
-        return self.elements(value).ravel().tolist()
+        expect(
+            value.rank <= 1 and "int" in value.dtype, "a size operand must be a vector of integers"
+        )
+        return [self.simplify(size) for size in self.elements(value).ravel().tolist()]
 
     def size(self, value: Value) -> Dim:
         expect(value.rank == 0, "a count must be a scalar")
@@ -134,7 +138,11 @@ class Context:
     # Sizes
 
     def simplify(self, value: Dim) -> Dim:
-        return value if isinstance(value, int) else plain(self._analyzer.simplify(as_expr(value)))
+        if isinstance(value, int):
+            return value
+        return plain(
+            self._analyzer.simplify(unsigned_where(as_expr(value), self._sizes.__contains__))
+        )
 
     def proves(self, condition: Expr | bool) -> bool:
         return static(self.simplify(condition)) == 1
@@ -147,7 +155,7 @@ class Context:
 
     def note_sizes(self, sizes: Sequence[Dim]) -> None:
         """Records that these are not negative."""
-        for size in sizes:
+        for size in map(_as_size, sizes):
             if tvm.ir.is_prim_var(size) and size not in self._sizes:
                 self._sizes.add(size)
                 self._analyzer.update(size, tvm.sym.ConstIntBound(0, _LARGEST_SIZE), True)
@@ -162,18 +170,17 @@ class Context:
 
     def name_size(self, size: Dim) -> Dim:
         """A valid size as a number, a symbol or a product, which TVM's operators reason about."""
+        self.note_sizes([size])
         size = self.simplify(size)
         if isinstance(size, tirx.Mul) and self.is_made_of_sizes(size):
             return self.simplify(self.name_size(plain(size.a)) * self.name_size(plain(size.b)))
         if isinstance(size, int | tirx.Var):
-            self.note_sizes([size])
             return size
         for definition, name in self._named_sizes:
             if self.same(definition, size):
                 return name
         name = self.new_size("size")
-        # Through a variable, or the VM would not compute the size.
-        self.bb.match_cast(self.bb.emit(shape_expr([size])), relax.ShapeType([name]))
+        self.bb.match_cast(self.bb.emit(opaque_shape([size])), relax.ShapeType([name]))
         self._named_sizes.append((size, name))
         return name
 
@@ -256,4 +263,10 @@ class Context:
 
 def _signature(shape: Sequence[Dim]) -> Hashable:
     """Equal for shapes that have the same sizes, ones aside. Symbols count by identity."""
-    return tuple(size if isinstance(size, int) else ("at", hash(size)) for size in shape if static(size) != 1)
+    return tuple(
+        size if isinstance(size, int) else ("at", hash(size)) for size in shape if static(size) != 1
+    )
+
+
+def _as_size(size: Dim) -> Dim:
+    return size if isinstance(size, int) else unsigned_where(size, tvm.ir.is_prim_var)

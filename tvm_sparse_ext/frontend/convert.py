@@ -10,6 +10,7 @@ from tvm import relax
 
 from .. import op
 from ..errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
+from ..op.barriers import split_blocks
 from ..relax_utils import function_scope, tensor_spec, tensor_type
 from ..signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
@@ -66,7 +67,7 @@ class _Conversion:
             (*self.graph.composites, *composites_by_name(self.graph)),
             tuple(unused),
         )
-        bb.update_func(main, bb.get()[main].with_attr(ATTRIBUTE, signature.to_json()))
+        bb.update_func(main, split_blocks(bb.get()[main]).with_attr(ATTRIBUTE, signature.to_json()))
 
     def _parameters(self, unused: list[str]) -> dict[str, relax.Var]:
         parameters = {}
@@ -82,7 +83,8 @@ class _Conversion:
                 parameters[name] = relax.Var(name, tensor_type(sizes, dtype))
             elif name not in unused:
                 raise InvalidModelError(
-                    f"input {name!r} has no known rank; give one, as in shape={{{name!r}: [None, 2]}}"
+                    f"input {name!r} has no known rank; "
+                    f"give one, as in shape={{{name!r}: [None, 2]}}"
                 )
         return parameters
 
@@ -98,7 +100,9 @@ class _Conversion:
         try:
             return self.context.tensor(self._value(tensor))
         except UnsupportedOpError as error:
-            raise UnsupportedOpError(f"cannot compile output {name!r}: no support {error}") from None
+            raise UnsupportedOpError(
+                f"cannot compile output {name!r}: no support {error}"
+            ) from None
 
     def _value(self, tensor: Tensor) -> Value:
         values = self.results[tensor.node]

@@ -86,7 +86,9 @@ def apply_shapes(graph: Graph, shapes: Shapes) -> None:
     nodes = {bare_name(name): node for name, node in graph.inputs.items()}
     for name, sizes in shapes.items():
         if bare_name(name) not in nodes:
-            raise InvalidModelError(f"shape= names {name!r}, but the inputs are {list(graph.inputs)}")
+            raise InvalidModelError(
+                f"shape= names {name!r}, but the inputs are {list(graph.inputs)}"
+            )
         attrs = nodes[bare_name(name)].attrs
         given = [None if size is None or size == -1 else int(size) for size in sizes]
         own = given if attrs["shape"] is None else list(attrs["shape"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..relax_utils import shape_of
-from ..tir_utils import Dim, Expr, dtype_of, plain, product, static
+from ..tir_utils import Dim, Expr, dtype_of, is_expr, plain, product, static
 
 HOST_DTYPES = ("int32", "int64", "bool")
 HOST_SIZE = 64
@@ -38,7 +38,9 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.elements is not None and (self.elements.dtype != object or self.dtype == "string")
+        return self.elements is not None and (
+            self.elements.dtype != object or self.dtype == "string"
+        )
 
     @property
     def fits_on_host(self) -> bool:
@@ -59,7 +61,7 @@ class Value:
         """Takes the result of NumPy indexing on the elements of other values."""
         array = as_array(elements)
         if array.dtype == object and dtype != "string":
-            numbers = [static(item) if isinstance(item, Expr) else item for item in array.flat]
+            numbers = [static(item) if is_expr(item) else item for item in array.flat]
             if None not in numbers:
                 array = np.array(numbers).reshape(array.shape)
         if array.dtype != object:

@@ -7,7 +7,19 @@ import tvm
 from tvm import tirx
 
 from ..errors import InvalidInputError
-from ..tir_utils import Buffer, Dim, Expr, as_expr, as_index, const, is_true, negate, product, tensor_buffer
+from ..tir_utils import (
+    Buffer,
+    Dim,
+    Expr,
+    as_expr,
+    as_index,
+    const,
+    is_true,
+    negate,
+    product,
+    signed,
+    tensor_buffer,
+)
 from .messages import Piece, Requirement, split_message
 
 _RAISE = "TVMFFIErrorSetRaisedFromCStrParts"
@@ -108,7 +120,9 @@ class Builder:
         return alias
 
     @contextmanager
-    def loop(self, begin: Dim, end: Dim, kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Iterator[Expr]:
+    def loop(
+        self, begin: Dim, end: Dim, kind: tirx.ForKind = tirx.ForKind.SERIAL
+    ) -> Iterator[Expr]:
         begin = self.let(begin)
         extent = self.let(as_expr(end) - begin)
         index = tirx.Var("i", "int64")
@@ -149,7 +163,9 @@ class Builder:
         for failed, texts, numbers in reversed(failures):
             with self.if_(failed):
                 for place, text in enumerate(texts):
-                    self.store(parts, 2 * place, self.text(text) if isinstance(text, str) else text.address)
+                    self.store(
+                        parts, 2 * place, self.text(text) if isinstance(text, str) else text.address
+                    )
                 for place, number in enumerate(numbers):
                     self.store(parts, 2 * place + 1, as_index(number).astype("uint64"))
                 used.set(len(texts) + len(numbers))
@@ -190,7 +206,7 @@ class Builder:
 
         with self.while_(place.peek() < used):
             bits, ten = self.let(parts[place.get()]), const(10, "uint64")
-            negative = bits.astype("int64") < 0
+            negative = signed(bits) < 0
             rest = self.cell(tirx.Select(negative, ~bits + const(1, "uint64"), bits))
             prepend(const(0))
             more = self.cell(True)

@@ -55,7 +55,9 @@ class Cpu(Primitives):
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         arguments = [const(n, "int32") for n in (0, 3, 1)]  # to read, into every cache, data
-        self.run(tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(buffer[index]), *arguments))
+        self.run(
+            tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(buffer[index]), *arguments)
+        )
 
     def split(self, count: Dim, work: Dim, body: Callable[[Dim, Dim, Dim], None]) -> None:
         """Runs `body(begin, end, chunk)` over [0, count): whole, or in CHUNKS parallel pieces."""
@@ -272,7 +274,9 @@ class Cpu(Primitives):
             # thread, and so their tables in one cache.
             shares = self.let(tirx.call_packed("runtime.NumThreads").astype("int64"))
             with self.loop(0, shares, tirx.ForKind.PARALLEL) as share:
-                reduce_share([self.let(tirx.truncdiv(total * s, shares)) for s in (share, share + 1)])
+                reduce_share(
+                    [self.let(tirx.truncdiv(total * s, shares)) for s in (share, share + 1)]
+                )
 
         self._by_size(total, lambda: reduce_share(None), in_parallel)
 
@@ -305,7 +309,9 @@ class Cpu(Primitives):
                 with self.lanes(columns) as c:
                     self.store(sums, c, reduction.initial)
                 tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
-                with self._while_entries(entry, count, lambda i: equal(segment(i), current)) as position:
+                with self._while_entries(
+                    entry, count, lambda i: equal(segment(i), current)
+                ) as position:
                     update, addends = reduction.step(position)
                     for tally, addend in zip(tallies, addends, strict=True):
                         tally.add(addend)

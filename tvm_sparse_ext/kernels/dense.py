@@ -1,11 +1,23 @@
 """Element-wise functions and reductions with TensorFlow's edge cases."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
-from ..tir_utils import Buffer, Dim, Expr, as_expr, const, is_float, product, static
+from ..tir_utils import (
+    Buffer,
+    Dim,
+    Expr,
+    as_expr,
+    const,
+    is_float,
+    product,
+    select,
+    simplify,
+    static,
+)
 from . import scalar
 from .indexing import broadcast_element
 from .primitives import Primitives
@@ -49,7 +61,7 @@ def reduce(data: te.Tensor, combiner: str, axes: Sequence[int]) -> te.Tensor:
     dtype = str(data.dtype)
     count = as_expr(product(data.shape[axis] for axis in axes))
     working = scalar.working_dtype(dtype)
-    known = static(count)
+    known = static(simplify(count))
     if combiner in ("sum", "mean") and is_float(dtype) and (known is None or known > _SHORT_SUM):
         working = "float64"
     elif combiner == "mean" and not is_float(dtype):
@@ -65,12 +77,21 @@ def reduce(data: te.Tensor, combiner: str, axes: Sequence[int]) -> te.Tensor:
         full = [steps[a].var if a in steps else next(kept) for a in range(len(data.shape))]
         return reducer(data(*full).astype(working), axis=list(steps.values()))
 
+    empty = (
+        const(math.nan, dtype)
+        if combiner == "mean" and is_float(dtype)
+        else identity(combiner, dtype)
+    )
+    if known == 0:
+        return injective("reduced", shape, lambda *_: empty)
     combined = te.compute(shape, combine, name=combiner)
-    if working == dtype and combiner != "mean":
+    if working == dtype and combiner != "mean" and known:
         return combined
 
     def finish(*index: Expr) -> Expr:
-        return normalize(as_expr(combined(*index)), combiner, count).astype(dtype)
+        result = normalize(as_expr(combined(*index)), combiner, count).astype(dtype)
+        # TVM initialises a reduction in its first step, so never when it has no steps.
+        return result if known else select(count > 0, result, empty)
 
     return injective("reduced", shape, finish)
 

@@ -63,7 +63,9 @@ def matrix_set_diag(
             return tirx.if_then_else(inside, packed, result)
         # These loads do not depend on the column, so a row is a vector copy with blends.
         for d in range(band.low, band.high + 1):
-            result = select(equal(column, row + d), diagonal(*batch, *band.packed_index(d, row)), result)
+            result = select(
+                equal(column, row + d), diagonal(*batch, *band.packed_index(d, row)), result
+            )
         return result
 
     return injective("matrix_set_diag", data.shape, element)

@@ -9,7 +9,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
+import numpy as np
 import tvm
 from tvm import te, tirx
 
@@ -30,6 +32,7 @@ from ..tir_utils import (
     product,
     ravel,
     select,
+    signed,
     static,
 )
 from . import scalar
@@ -103,7 +106,9 @@ class _Field(IntEnum):
     ROW_TEXT = OUT + 11
     ID_TEXT = OUT + 12
     ORDER_TEXT = OUT + 13
-    INNER_SHAPE = OUT + 14
+    #: The bits of a float64. As a constant, TVM would fold a weight of 0 times NaN to 0.
+    DEFAULT_WEIGHT = OUT + 14
+    INNER_SHAPE = OUT + 15
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,7 @@ def _kind(column: Lookup | te.Tensor) -> _Kind:
     )
     dtype, (vocabulary, width) = str(column.table.dtype), column.table.shape
     size = (static(vocabulary) or _CACHED_TABLE_BYTES) * int(width) * tvm.DataType(dtype).itemsize
-    shared = replace(p, default_id=0, id_column=0, row_node="", id_node="")
+    shared = replace(p, default_id=0, default_weight=1.0, id_column=0, row_node="", id_node="")
     return _Kind(dtype, int(width), layout, shared, size > _CACHED_TABLE_BYTES)
 
 
@@ -167,8 +172,12 @@ class _Entries:
         self.k, self.layout = k, layout
         self.field = _fields(k, table, job)
         self.ids = _array(k, self.field(_Field.IDS), layout.id_dtype)
-        self.rows = layout.row_dtype and _array(k, self.field(_Field.ROWS), layout.row_dtype)
-        self.weights = layout.weight_dtype and _array(k, self.field(_Field.WEIGHTS), layout.weight_dtype)
+        self.rows: Buffer = layout.row_dtype and _array(
+            k, self.field(_Field.ROWS), layout.row_dtype
+        )
+        self.weights: Buffer = layout.weight_dtype and _array(
+            k, self.field(_Field.WEIGHTS), layout.weight_dtype
+        )
         self.inner = [self.field(_Field.INNER_SHAPE + i) for i in range(max(layout.inner_rank, 1))]
 
     def id(self, entry: Expr) -> Expr:
@@ -189,12 +198,12 @@ class _Entries:
         if len(index) == 1:
             return index[0]
         unsigned = [x.astype("uint64") for x in [*index, const(1), *self.inner]]
-        flat = ravel(unsigned[: len(index)], unsigned[len(index) :], "uint64").astype("int64")
+        flat = signed(ravel(unsigned[: len(index)], unsigned[len(index) :], "uint64"))
         divided = tirx.truncdiv(flat, maximum(self.inner[-1], 1))
         leading = ravel(unsigned[: len(index) - 1], unsigned[len(index) : -1], "uint64")
         sizes = [const(2**31), *self.inner]
         inside = negate(any_of(*map(outside, index, sizes), product(self.inner) >= 2**31))
-        return tirx.if_then_else(inside, leading.astype("int64"), divided)
+        return tirx.if_then_else(inside, signed(leading), divided)
 
     def keeps(self, identifier: Expr, weight: Expr | None) -> Expr:
         layout = self.layout
@@ -230,11 +239,16 @@ def _describe(k: Primitives, kind: _Kind) -> Callable[[Buffer, Expr], tuple[Item
         entries = _Entries(k, table, job, kind.layout)
         vocabulary, last = field(_Field.VOCABULARY), field(Job.ENTRIES) - 1
         default = k.let(field(_Field.DEFAULT_ID) * width)
+        default_weight = k.let(
+            tirx.reinterpret("float64", field(_Field.DEFAULT_WEIGHT)).astype(working)
+        )
         weighted = kind.layout.weight_dtype is not None
 
         def step(entry: Expr) -> tuple[Callable[[Expr, Expr], Expr], list[Expr]]:
             if kind.prefetch:
-                _prefetch_row(k, kind, source, lambda ahead: entries.id(minimum(entry + ahead, last)))
+                _prefetch_row(
+                    k, kind, source, lambda ahead: entries.id(minimum(entry + ahead, last))
+                )
             identifier = k.let(entries.id(entry))
             weight = k.let(entries.weight(entry)) if weighted else None
             keep = k.let(entries.keeps(identifier, weight))
@@ -247,15 +261,19 @@ def _describe(k: Primitives, kind: _Kind) -> Callable[[Buffer, Expr], tuple[Item
 
             def update(total: Expr, column: Expr) -> Expr:
                 element = source[start + column].astype(working)
-                return select(keep, total + (element if weight is None else element * weight), total)
+                return select(
+                    keep, total + (element if weight is None else element * weight), total
+                )
 
             tallies = [keep.astype("int64")]
             if weight is not None:
                 tallies.append(select(keep, _share(pooling, weight), zero))
             return update, tallies
 
-        def finish(row: Expr, count: Expr, mass: Expr | None = None) -> Callable[[Expr, Expr], None]:
-            filled, default_weight = count > 0, const(pooling.default_weight, working)
+        def finish(
+            row: Expr, count: Expr, mass: Expr | None = None
+        ) -> Callable[[Expr, Expr], None]:
+            filled = count > 0
             if mass is None:
                 mass = maximum(count, 1).astype(working)
             elif pooling.empty == "default":
@@ -266,11 +284,15 @@ def _describe(k: Primitives, kind: _Kind) -> Callable[[Buffer, Expr], tuple[Item
             def store(total: Expr, column: Expr) -> None:
                 if pooling.empty == "default":
                     fallback = source[default + column].astype(working)
-                    total = select(filled, total, fallback * default_weight if weighted else fallback)
+                    total = select(
+                        filled, total, fallback * default_weight if weighted else fallback
+                    )
                 if pooling.combiner != "sum" and not weighted:
                     total = total * scale
                 elif pooling.combiner != "sum":
-                    total = scalar.divide_no_nan(total, mass) if pooling.safe_divide else total / mass
+                    total = (
+                        scalar.divide_no_nan(total, mass) if pooling.safe_divide else total / mass
+                    )
                     total = select(filled, total, zero) if pooling.empty == "zero" else total
                 k.store(out, row * stride + column, total.astype(kind.dtype))
 
@@ -285,7 +307,9 @@ def _share(pooling: Pooling, weight: Expr) -> Expr:
     return weight * weight if pooling.combiner == "sqrtn" else weight
 
 
-def _prefetch_row(k: Primitives, kind: _Kind, table: Buffer, id_ahead: Callable[[int], Expr]) -> None:
+def _prefetch_row(
+    k: Primitives, kind: _Kind, table: Buffer, id_ahead: Callable[[int], Expr]
+) -> None:
     per_line = _CACHE_LINE // tvm.DataType(kind.dtype).itemsize
     lines = -(-kind.width // per_line)
     start = k.let(id_ahead(max(4, min(32, _PREFETCH_BYTES // _CACHE_LINE // lines))) * kind.width)
@@ -304,7 +328,9 @@ def _regularize(k: Primitives, table: Buffer, job: Expr, layout: _Layout, addres
 
     def keep(entry: Expr) -> Expr:
         # The condition may have been broadcast from a single id or weight.
-        return entries.keeps(entries.id(minimum(entry, last_id)), entries.weight(minimum(entry, last_weight)))
+        return entries.keeps(
+            entries.id(minimum(entry, last_id)), entries.weight(minimum(entry, last_weight))
+        )
 
     def text(which: _Field) -> Text:
         return Text(field(which).astype("uint64"))
@@ -312,7 +338,11 @@ def _regularize(k: Primitives, table: Buffer, job: Expr, layout: _Layout, addres
     [beyond] = k.find(given - usable, lambda i: keep(usable + i))
     k.require(
         beyond >= given - usable,
-        *(text(_Field.ID_TEXT), usable + beyond, " is not an entry of all of indices, ids and weights"),
+        *(
+            text(_Field.ID_TEXT),
+            usable + beyond,
+            " is not an entry of all of indices, ids and weights",
+        ),
     )
     bad_row, unsorted, bad_id = k.find(
         usable,
@@ -343,13 +373,19 @@ def _copy_sorted(
     addresses = {field: k.let(address + usable * 8 * words) for field, words in offsets.items()}
     ids = _array(k, addresses[_Field.IDS], layout.id_dtype)
     rows = _array(k, addresses[_Field.ROWS], str(layout.row_dtype))
-    weights = layout.weight_dtype and _array(k, addresses[_Field.WEIGHTS], layout.weight_dtype)
+    weights: Buffer = layout.weight_dtype and _array(
+        k, addresses[_Field.WEIGHTS], layout.weight_dtype
+    )
 
     def place(entry: Expr) -> None:
         rank = k.let(ranks[entry])
         k.store(ids, rank * layout.id_stride, entries.ids[entry * layout.id_stride])
         for axis in range(layout.inner_rank + 1):
-            k.store(rows, rank * layout.row_stride + axis, entries.rows[entry * layout.row_stride + axis])
+            k.store(
+                rows,
+                rank * layout.row_stride + axis,
+                entries.rows[entry * layout.row_stride + axis],
+            )
         if weights is not None:
             k.store(weights, rank, entries.weights[entry])
 
@@ -384,12 +420,14 @@ def _run(k: Primitives, table: Buffer, kinds: Sequence[_Kind]) -> None:
         again.set(all_of(irregular.get(), negate(retry)))
 
 
-def _runs(items: Sequence[object]) -> list[tuple[object, range]]:
+def _runs(items: Sequence[Any]) -> list[tuple[Any, range]]:
     groups = [list(places) for _, places in itertools.groupby(range(len(items)), items.__getitem__)]
     return [(items[places[0]], range(places[0], places[-1] + 1)) for places in groups]
 
 
-def _lookup_fields(k: Primitives, lookup: Lookup, buffer: Callable[[te.Tensor], Expr]) -> dict[int, Dim]:
+def _lookup_fields(
+    k: Primitives, lookup: Lookup, buffer: Callable[[te.Tensor], Expr]
+) -> dict[int, Dim]:
     rows, ids, weights, pooling = lookup.rows, lookup.ids, lookup.weights, lookup.pooling
     id_count = product(ids.shape) if rows is None else ids.shape[0]
     usable = minimum(lookup.entries, id_count)
@@ -409,6 +447,7 @@ def _lookup_fields(k: Primitives, lookup: Lookup, buffer: Callable[[te.Tensor], 
         _Field.TABLE: buffer(lookup.table),
         _Field.VOCABULARY: lookup.table.shape[0],
         _Field.DEFAULT_ID: pooling.default_id,
+        _Field.DEFAULT_WEIGHT: int(np.float64(pooling.default_weight).view(np.int64)),
         _Field.IDS: buffer(ids) + pooling.id_column * tvm.DataType(str(ids.dtype)).itemsize,
         _Field.GIVEN: lookup.entries,
         _Field.ID_COUNT: id_count,
@@ -434,7 +473,9 @@ def embedding_bags(
         offsets.append(widths[index])
         widths[index] += kind.width
     order = sorted(range(len(kinds)), key=lambda i: (repr(kinds[i].layout), repr(kinds[i])))
-    used = ([c.table, c.ids, c.rows, c.weights] if isinstance(c, Lookup) else [c] for _, c in columns)
+    used = (
+        [c.table, c.ids, c.rows, c.weights] if isinstance(c, Lookup) else [c] for _, c in columns
+    )
     inputs = list({id(x): x for tensors in used for x in tensors if x is not None}.values())
 
     def body(k: Primitives, *buffers: Buffer) -> None:

@@ -4,7 +4,19 @@ from collections.abc import Sequence
 
 from tvm import te, tirx
 
-from ..tir_utils import Dim, Expr, as_expr, as_index, const, equal, maximum, minimum, ravel, same, select
+from ..tir_utils import (
+    Dim,
+    Expr,
+    as_expr,
+    as_index,
+    const,
+    equal,
+    maximum,
+    minimum,
+    ravel,
+    same,
+    select,
+)
 from .stage import injective
 
 
@@ -44,8 +56,12 @@ def broadcast_element(data: te.Tensor, index: Sequence[Expr], shape: Sequence[Di
     skipped = len(shape) - len(data.shape)
     axes = zip(index[skipped:], shape[skipped:], data.shape, strict=True)
     return as_expr(
-        data(*(i if same(own, size) else const(0) if same(own, 1) else minimum(i, own - 1)
-               for i, size, own in axes))
+        data(
+            *(
+                i if same(own, size) else const(0) if same(own, 1) else minimum(i, own - 1)
+                for i, size, own in axes
+            )
+        )
     )
 
 

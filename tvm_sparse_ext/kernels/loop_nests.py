@@ -55,7 +55,9 @@ def _read_stage(statement: tirx.Stmt) -> _Stage | None:
     if not isinstance(statement, s_tir.SBlockRealize) or static(statement.predicate) != 1:
         return None
     block, store = statement.block, statement.block.body
-    if not isinstance(store, tirx.BufferStore) or any(static(v.dom.min) != 0 for v in block.iter_vars):
+    if not isinstance(store, tirx.BufferStore) or any(
+        static(v.dom.min) != 0 for v in block.iter_vars
+    ):
         return None
     spatial = {v.var: v.dom.extent for v in block.iter_vars if v.iter_type != _REDUCTION_AXIS}
     steps = {v.var: v.dom.extent for v in block.iter_vars if v.iter_type == _REDUCTION_AXIS}
@@ -65,7 +67,13 @@ def _read_stage(statement: tirx.Stmt) -> _Stage | None:
     if bool(steps) != isinstance(block.init, tirx.BufferStore):
         return None
     unused = {v: tirx.const(0, dtype_of(v)) for v in spatial if v not in set(axes)}
-    return _Stage(store.buffer, axes, substitute(store.value, unused), steps, block.init.value if steps else None)
+    return _Stage(
+        store.buffer,
+        axes,
+        substitute(store.value, unused),
+        steps,
+        block.init.value if steps else None,
+    )
 
 
 def reschedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -73,7 +81,9 @@ def reschedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     if not isinstance(function.body, s_tir.SBlockRealize):
         return function
     root = function.body.block
-    whole = [function.body] if isinstance(root.body, tirx.BufferStore) else tirx.stmt_list(root.body)
+    whole = (
+        [function.body] if isinstance(root.body, tirx.BufferStore) else tirx.stmt_list(root.body)
+    )
     stages = [stage for statement in whole if (stage := _read_stage(statement))]
     if len(stages) < len(whole) or len({stage.output for stage in stages}) < len(stages):
         return function
@@ -84,7 +94,9 @@ def reschedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _calls(value: Expr) -> list[str]:
     names: list[str] = []
-    tvm_ffi.structural_walk(value, (tvm.ir.Call, lambda call: names.append(call.op.name.rpartition(".")[2])))
+    tvm_ffi.structural_walk(
+        value, (tvm.ir.Call, lambda call: names.append(call.op.name.rpartition(".")[2]))
+    )
     return names
 
 
@@ -94,16 +106,28 @@ class _Writer:
         self.inlined: dict[Buffer, _Stage] = {}
         self.storage: dict[Buffer, Buffer] = {}
         for stage in reversed(stages):
-            if stage.output not in parameters and not stage.steps and self._is_cheap_to_inline(stage):
+            if (
+                stage.output not in parameters
+                and not stage.steps
+                and self._is_cheap_to_inline(stage)
+            ):
                 self.inlined[stage.output] = stage
 
     def _final_readers(self, stage: _Stage) -> list[tuple[_Stage, _Stage]]:
         """Each stage that reads this one, with the stored stage that it is computed in."""
-        readers = [s for s in self.stages if s is not stage and any(x.source.same_as(stage.output) for x in loads_in(s.value))]
+        readers = [
+            s
+            for s in self.stages
+            if s is not stage and any(x.source.same_as(stage.output) for x in loads_in(s.value))
+        ]
         return [
             (reader, final)
             for reader in readers
-            for final in ({f for _, f in self._final_readers(reader)} if reader.output in self.inlined else [reader])
+            for final in (
+                {f for _, f in self._final_readers(reader)}
+                if reader.output in self.inlined
+                else [reader]
+            )
         ]
 
     def _is_cheap_to_inline(self, stage: _Stage) -> bool:
@@ -119,7 +143,9 @@ class _Writer:
         """In element copies, roughly."""
         inputs = {load.source for load in loads_in(stage.value)}
         own = 1 + 2 * len(_calls(stage.value))
-        return min(own + sum(self._cost(self.inlined[x]) - 1 for x in inputs if x in self.inlined), 16)
+        return min(
+            own + sum(self._cost(self.inlined[x]) - 1 for x in inputs if x in self.inlined), 16
+        )
 
     def write(self) -> None:
         for stage in self.stages:
@@ -127,11 +153,17 @@ class _Writer:
             if output in self.inlined:
                 continue
             own = output in self.parameters
-            self.storage[output] = output if own else self.k.scratch(output.shape, str(output.dtype))
+            self.storage[output] = (
+                output if own else self.k.scratch(output.shape, str(output.dtype))
+            )
             (self._reduce if stage.steps else self._map)(stage)
 
     def _evaluate(
-        self, stage: _Stage, values: dict[Expr, Expr], known: list[tuple[Expr, Expr]], total: Expr = None
+        self,
+        stage: _Stage,
+        values: dict[Expr, Expr],
+        known: list[tuple[Expr, Expr]],
+        total: Expr = None,
     ) -> Expr:
         """The stage's value at `values`. `total` stands for its own output in a reduction."""
 
@@ -140,10 +172,11 @@ class _Writer:
                 return total
             producer = self.inlined.get(read.source)
             if producer is None:
-                return tirx.BufferLoad(self.storage.get(read.source, read.source), list(read.indices))
+                return tirx.BufferLoad(
+                    self.storage.get(read.source, read.source), list(read.indices)
+                )
             earlier = next((v for r, v in known if tvm_ffi.structural_equal(r, read)), None)
             if earlier is None:
-                # Naming it also keeps TVM from rewriting `not (x < y)`, which is wrong for NaN.
                 index = dict(zip(producer.axes, read.indices, strict=True))
                 earlier = self.k.let(self._evaluate(producer, index, known))
                 known.append((read, earlier))
@@ -156,7 +189,10 @@ class _Writer:
             return form(made.args[0] if guarded else self.k.let(made.args[0]))
 
         guarded = "if_then_else" in _calls(stage.value)
-        typed = {variable: as_expr(value).astype(dtype_of(variable)) for variable, value in values.items()}
+        typed = {
+            variable: as_expr(value).astype(dtype_of(variable))
+            for variable, value in values.items()
+        }
         located = substitute(stage.value, typed)
         return tvm_ffi.structural_map(located, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call)])
 
@@ -194,12 +230,17 @@ class _Writer:
 
             def row(outer: list[Expr]) -> None:
                 with k.loop(0, length // _LANES) as group, k.loop(0, _LANES) as lane:
-                    k.store(lanes, lane, fold(index, [*outer, group * _LANES + lane], k.let(lanes[lane])))
+                    k.store(
+                        lanes,
+                        lane,
+                        fold(index, [*outer, group * _LANES + lane], k.let(lanes[lane])),
+                    )
                 with k.loop(length // _LANES * _LANES, length) as step:
                     total.set(fold(index, [*outer, step], total.get()))
 
             each_step(list(stage.steps.values())[:-1], row)
             with k.loop(0, _LANES) as lane:
+                assert combine is not None
                 total.set(combine(total.get(), k.let(lanes[lane])))
             k.store(self.storage[stage.output], index, total.get())
 

@@ -95,7 +95,7 @@ def packed_matmul(
 
             def tile(first_row: Expr, tile_rows: int, steps: Sequence[Dim]) -> None:
                 sums = [k.local([width], dtype) for _ in range(tile_rows)]
-                for r, row_sums in enumerate(sums):
+                for row_sums in sums:
                     with k.lanes(width) as c:
                         k.store(row_sums, c, const(0, dtype))
                 with k.loop(*steps) as step:
@@ -108,7 +108,9 @@ def packed_matmul(
                         for r, row_sums in enumerate(sums):
                             with k.lanes(width) as c:
                                 place = [first_row + r, c]
-                                earlier = const(0, dtype) if first_stretch else partial[tuple(place)]
+                                earlier = (
+                                    const(0, dtype) if first_stretch else partial[tuple(place)]
+                                )
                                 k.store(partial, place, row_sums[c] + earlier)
 
             stretches = tirx.max((depth + _DEPTH_STEP - 1) // _DEPTH_STEP, const(1))
@@ -118,8 +120,12 @@ def packed_matmul(
                     tile(index * height, height, steps)
                 with k.loop(count // height * height, count) as row:
                     tile(row, 1, steps)
-            whole = static(columns) is not None and (int(columns) % int(width) == 0 or int(panel_count) == 1)
-            used = min(int(width), int(columns)) if whole else minimum(columns - first_column, width)
+            whole = static(columns) is not None and (
+                int(columns) % int(width) == 0 or int(panel_count) == 1
+            )
+            used = (
+                min(int(width), int(columns)) if whole else minimum(columns - first_column, width)
+            )
             with k.loop(0, count) as r, k.lanes(used) as c:
                 value = partial[r, c] if bias is None else partial[r, c] + rest[0][first_column + c]
                 value = ACTIVATIONS[activation](value) if activation else value

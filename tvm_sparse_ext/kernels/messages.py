@@ -33,7 +33,7 @@ def split_message(message: Sequence[Piece]) -> tuple[list[str | Text], list[Dim]
         if isinstance(piece, Text):
             assert texts[-1] == ""
             texts[-1] = piece
-        elif isinstance(piece, str) or static(piece) is not None and isinstance(texts[-1], str):
+        elif isinstance(piece, str) or (static(piece) is not None and isinstance(texts[-1], str)):
             assert isinstance(texts[-1], str)
             texts[-1] += piece if isinstance(piece, str) else str(static(piece))
         else:

@@ -124,7 +124,7 @@ class Primitives(Builder, ABC):
         """A hint that an element will be read soon. The index need not be in range."""
 
     def spread(self, count: Dim, target: Item, value: Item, default: Item, output: Buffer) -> None:
-        """Fills a vector with `default(place)`, but for `value(i)` at each increasing `target(i)`."""
+        """Fills a vector with `default(place)`, but `value(i)` at each increasing `target(i)`."""
         self.map(output.shape, lambda place: self.store(output, place, default(place)))
         self.map([count], lambda i: self.store(output, target(i), value(i)))
 

@@ -70,6 +70,12 @@ def divide_no_nan(x: Expr, y: Expr) -> Expr:
     return select(equal(y, like(0, y)), like(0, x), x / y)
 
 
+def _c_function(name: str, *operands: Expr) -> Expr:
+    """A function of the C library, which CUDA has too."""
+    dtype = dtype_of(operands[0])
+    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
+
+
 def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     """The truncated quotient and remainder of integers, without the traps of 0 and MIN / -1."""
     zero, one = like(0, x), like(1, x)
@@ -98,7 +104,7 @@ def floor_divide(x: Expr, y: Expr) -> Expr:
 
 @_listed
 def floor_mod(x: Expr, y: Expr) -> Expr:
-    remainder = tirx.fmod(x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
+    remainder = _c_function("fmod", x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
     return select(_rounded_up(remainder, y), remainder + y, remainder)
 
 

@@ -25,7 +25,7 @@ _MOST_SEGMENTS = 2**31 - 1
 
 
 def segment_count(segment_ids: te.Tensor, node: str = "") -> te.Tensor:
-    """The last of the sorted ids plus one, or 0 when there are none. A matrix gives its first column."""
+    """The last of the sorted ids plus one, or 0 without any. A matrix gives its first column."""
     count = segment_ids.shape[0]
 
     def body(k: Primitives, ids: Buffer, size: Buffer) -> None:

@@ -4,7 +4,21 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
-from ..tir_utils import Buffer, Expr, all_of, any_of, as_expr, clamp, const, equal, maximum, product_fits, select, static
+from ..tir_utils import (
+    Buffer,
+    Expr,
+    all_of,
+    any_of,
+    as_expr,
+    clamp,
+    const,
+    equal,
+    maximum,
+    product_fits,
+    select,
+    signed,
+    static,
+)
 from .builder import Cell
 from .primitives import Primitives
 from .stage import injective, opaque
@@ -16,7 +30,8 @@ def sparse_reshape(
     sparse_indices: te.Tensor, prev_shape: te.Tensor, new_shape: te.Tensor, node: str = ""
 ) -> tuple[te.Tensor, te.Tensor]:
     """The COO indices and the shape of a sparse tensor after reshaping it."""
-    shape, plan = reshape_plan(*sparse_indices.shape, prev_shape, new_shape, node)
+    entries, width = sparse_indices.shape
+    shape, plan = reshape_plan(entries, width, prev_shape, new_shape, node)
     return reshape_indices(sparse_indices, plan, shape.shape[0]), shape
 
 
@@ -105,7 +120,7 @@ def reshape_indices(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) 
 
         def coordinate(divide: Callable[[Expr, int], Expr]) -> Expr:
             # Every column is computed and one chosen, so that the columns share their divisions.
-            rest, result = flat.astype("int64"), const(0)
+            rest, result = signed(flat), const(0)
             for axis in reversed(range(1, len(new_sizes))):
                 quotient = divide(rest, axis)
                 result = select(equal(column, axis), rest - quotient * new_sizes[axis], result)
@@ -141,7 +156,9 @@ def _reshape_any_rank(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr
 
     prev_strides, new_strides = strides(1, prev_rank), strides(1 + prev_rank, new_rank)
     axis = te.reduce_axis((const(0), prev_rank), "axis")
-    flat = te.compute([entries], lambda i: te.sum(sparse_indices[i, axis] * prev_strides[axis], axis))
+    flat = te.compute(
+        [entries], lambda i: te.sum(sparse_indices[i, axis] * prev_strides[axis], axis)
+    )
 
     def element(entry: Expr, column: Expr) -> Expr:
         outer = tirx.truncdiv(flat[entry], new_strides[column])

@@ -7,7 +7,7 @@ from tvm import relax, te
 
 from ..kernels import checks as kernels
 from ..kernels.messages import Requirement, split_message
-from ..relax_utils import tensor_type
+from ..relax_utils import read_sizes, tensor_type
 from ..tir_utils import (
     Dim,
     Expr,
@@ -115,6 +115,14 @@ def require(
     """`value`, once the requirements have been checked."""
     check = check_requirements(requirements, node)
     return value if check is None else bb.emit(after(value, bb.emit(check)))
+
+
+def with_sizes(
+    bb: relax.BlockBuilder, value: Expr, vector: Expr, name: str
+) -> tuple[Expr, list[Dim]]:
+    """`value` once the elements of `vector` have been read, and those elements."""
+    sizes, binding = read_sizes(bb, vector, name)
+    return (value if binding is None else bb.emit(after(value, binding))), sizes
 
 
 def valid_shape(shape: Sequence[Dim]) -> Requirement:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import tvm
 import tvm.relax.script.parser
-from tvm import relax
+from tvm import relax, tirx
 
 from ..errors import InvalidInputError
 from ..relax_utils import attributes_of, fields, known_shape, shape_of, tensor_type
@@ -78,7 +78,9 @@ class Operator:
         scalars = [x for x in _flatten(call.args) if tvm.ir.is_prim_expr(x)]
         defined = set(symbols_in([*scalars, *(operand.ty for operand in call.args)]))
         results = [
-            ty if defined.issuperset(symbols_in([ty])) else relax.TensorType(None, ty.dtype, ndim=ty.ndim)
+            ty
+            if defined.issuperset(symbols_in([ty]))
+            else relax.TensorType(None, ty.dtype, ndim=ty.ndim)
             for ty in self.result_types(call)
         ]
         return results[0] if len(results) == 1 else tvm.ir.TupleType(results)
@@ -113,7 +115,10 @@ def emit(bb: relax.BlockBuilder, call: relax.Call) -> Any:
 def _operand(value: Any) -> Expr:
     if isinstance(value, list | tuple):
         return relax.Tuple([_operand(member) for member in value])
-    return as_expr(value)
+    value = as_expr(value)
+    # Relax would bind a bare scalar call to a variable, which the VM cannot use as a size.
+    is_scalar_call = isinstance(value, relax.Call) and tvm.ir.is_prim_expr(value)
+    return tirx.Select(as_expr(True), value, value) if is_scalar_call else value
 
 
 def _flatten(operands: Any) -> list[Expr]:
@@ -143,7 +148,9 @@ def _show(operand: Expr) -> str:
     return f"{kind}[{', '.join(map(str, shape))}]"
 
 
-def call_injective(bb: relax.BlockBuilder, compute: Callable[..., Any], *operands: Any, **options: Any) -> Expr:
+def call_injective(
+    bb: relax.BlockBuilder, compute: Callable[..., Any], *operands: Any, **options: Any
+) -> Expr:
     """`bb.call_te` for one injective stage. FuseOps ignores TE's tag, and TVM's own analysis takes
     a stage for opaque as soon as one of its indices mentions a symbolic size."""
     return bb.call_te(compute, *operands, primfunc_attrs={"op_pattern": _INJECTIVE}, **options)

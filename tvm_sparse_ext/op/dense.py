@@ -61,5 +61,7 @@ def _reduce_type(data: Expr, combiner: str, axes: Sequence[int]) -> Any:
 
 
 @REDUCE.legalization
-def _legalize_reduce(bb: relax.BlockBuilder, data: Expr, combiner: str, axes: Sequence[int]) -> Expr:
+def _legalize_reduce(
+    bb: relax.BlockBuilder, data: Expr, combiner: str, axes: Sequence[int]
+) -> Expr:
     return bb.call_te(kernels.reduce, data, combiner, axes, primfunc_name_hint=combiner)

@@ -1,13 +1,14 @@
 """MatrixSetDiag."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 from tvm import relax
 
 from ..errors import InvalidInputError
 from ..kernels import diagonal as kernels
-from ..kernels.messages import Requirement
 from ..kernels.diagonal import ALIGNMENTS, Band
+from ..kernels.messages import Requirement
 from ..relax_utils import shape_of
 from ..tir_utils import Dim, Expr, describe, dtype_of, is_false, simplify
 from .checks import equal_shapes, require
@@ -40,7 +41,7 @@ def matrix_set_diag(
 
 def band_ends(k: int | Sequence[int]) -> tuple[int, int]:
     ends = list(k) if isinstance(k, Sequence) else [k]
-    if len(ends) not in (1, 2):
+    if len(ends) not in (1, 2) or not all(isinstance(end, Integral) for end in ends):
         raise InvalidInputError(f"k must be one diagonal or the two ends of a band, not {k}")
     return int(ends[0]), int(ends[-1])
 

@@ -58,7 +58,9 @@ def call_for(results: Sequence[Bags]) -> relax.Call:
             **{name: place(x) for name in _TENSORS if (x := getattr(column, name)) is not None},
             "entries": place(column.entries),
             "inner_shape": list(map(place, column.inner_shape)),
-            "pooling": {k: v for k, v in dataclasses.asdict(column.pooling).items() if v != defaults[k]},
+            "pooling": {
+                k: v for k, v in dataclasses.asdict(column.pooling).items() if v != defaults[k]
+            },
         }
 
     layout = [[place(bags.count), list(map(encode, bags.columns))] for bags in results]
@@ -77,7 +79,9 @@ def _decode(operands: Sequence[Any], layout: str) -> list[Bags]:
             pooling=Pooling(**column["pooling"]),
         )
 
-    return [Bags(operands[count], list(map(decode, columns))) for count, columns in json.loads(layout)]
+    return [
+        Bags(operands[count], list(map(decode, columns))) for count, columns in json.loads(layout)
+    ]
 
 
 def results_of(call: relax.Call) -> list[Bags]:

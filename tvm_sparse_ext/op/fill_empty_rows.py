@@ -8,9 +8,9 @@ from tvm import relax
 from ..kernels import fill_empty_rows as kernels
 from ..kernels import indexing
 from ..kernels.messages import Requirement
-from ..relax_utils import fields, read_sizes, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, as_expr, dtype_of, static, symbol
-from .checks import equal_shapes, require, valid_shape
+from ..relax_utils import fields, shape_of, tensor_type
+from ..tir_utils import Dim, Expr, as_expr, dtype_of, is_expr, static, symbol
+from .checks import equal_shapes, require, valid_shape, with_sizes
 from .definition import Operator
 from .operands import (
     as_shape,
@@ -45,7 +45,7 @@ def sparse_fill_empty_rows(
     Example: `[[0, 1], [2, 0]]` with values `[10, 20]` in `[3, 3]` and a default of -1 gives
     `[[0, 1], [1, 0], [2, 0]]`, `[10, -1, 20]`, `[False, True, False]` and `[0, 2]`.
     """
-    if not isinstance(default_value, Expr):
+    if not is_expr(default_value):
         default_value = as_tensor(default_value, dtype_of(sparse_values))
     return SPARSE_FILL_EMPTY_ROWS(
         sparse_indices, sparse_values, as_shape(dense_shape), default_value, node=node
@@ -86,23 +86,26 @@ def _legalize(
     rank = shape_length(dense_shape, "dense_shape")
     entries = best_known(shape_of(indices)[0], shape_of(values)[0])
     shape = [entries, best_known(shape_of(indices)[1], rank)]
-    rows = _read_rows(bb, dense_shape, rank, node)
+    indices, [rows, *_] = with_sizes(bb, indices, _with_rows(bb, dense_shape, rank, node), "rows")
     requirements = _requirements(indices, values, rank, rows)
     indices = bb.match_cast(require(bb, indices, requirements, node), tensor_type(shape, "int64"))
     sizes, starts, ranks = fields(bb, bb.emit_te(kernels.group_rows, indices, rows, node))
-    total, was_sorted = read_sizes(bb, sizes, "filled")
-    filled = bb.emit_te(kernels.fill_rows, indices, values, default, starts, ranks, total, was_sorted)
+    ranks, [total, was_sorted] = with_sizes(bb, ranks, sizes, "filled")
+    filled = bb.emit_te(
+        kernels.fill_rows, indices, values, default, starts, ranks, total, was_sorted
+    )
     new_indices, new_values, reverse_map = fields(bb, filled)
     indicator = bb.emit_te(kernels.empty_row_indicator, starts, rows)
     return relax.Tuple([new_indices, new_values, indicator, reverse_map])
 
 
-def _read_rows(bb: relax.BlockBuilder, dense_shape: Expr, rank: Dim, node: str) -> Dim:
+def _with_rows(bb: relax.BlockBuilder, dense_shape: Expr, rank: Dim, node: str) -> Expr:
+    """A shape of static length that starts with the number of rows."""
     if static(rank) is None:
         has_rows = Requirement(as_expr(rank) > 0, ["dense_shape must not be empty"])
         dense_shape = require(bb, dense_shape, [has_rows], node)
         dense_shape = bb.emit_te(indexing.window, dense_shape, [0], [1], [1])
-    return read_sizes(bb, dense_shape, "rows")[0]
+    return dense_shape
 
 
 def _requirements(indices: Expr, values: Expr, rank: Dim, rows: Dim) -> list[Requirement]:

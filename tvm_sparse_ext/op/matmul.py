@@ -50,7 +50,9 @@ def _matmul_type(left: Expr, panels: Expr, columns: Expr, *bias: Expr, activatio
     expect(same(shape[-1], packed[-2]), "the depths must be equal")
     for vector in bias:
         expect(same_shape(tensor_shape(vector, "bias", [1], dtypes), [columns]), "bias must fit")
-    expect(not activation or activation in kernels.ACTIVATIONS, f"unknown activation {activation!r}")
+    expect(
+        not activation or activation in kernels.ACTIVATIONS, f"unknown activation {activation!r}"
+    )
     return tensor_type([*shape[:-1], columns], dtypes[0])
 
 

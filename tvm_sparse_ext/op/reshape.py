@@ -27,7 +27,8 @@ def sparse_reshape(
     list, and one size of `new_shape` may be -1. Returns the new indices, in the same order, and
     the resolved shape. The values do not change. `node` names the call in its errors.
 
-    Example: `[[0, 1], [1, 2]]` in `[2, 3]`, reshaped to `[3, -1]`, is `[[0, 1], [2, 1]]` in `[3, 2]`.
+    Example: `[[0, 1], [1, 2]]` in `[2, 3]`, reshaped to `[3, -1]`,
+    is `[[0, 1], [2, 1]]` in `[3, 2]`.
     """
     return SPARSE_RESHAPE(sparse_indices, as_shape(prev_shape), as_shape(new_shape), node=node)
 

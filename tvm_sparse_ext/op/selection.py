@@ -5,8 +5,9 @@ from typing import Any
 from tvm import relax
 
 from ..kernels import selection as kernels
-from ..relax_utils import fields, read_sizes, tensor_type
+from ..relax_utils import fields, tensor_type
 from ..tir_utils import Expr, dtype_of, symbol
+from .checks import with_sizes
 from .definition import Operator
 from .operands import INDEX_DTYPES, expect, tensor_shape
 
@@ -29,7 +30,7 @@ def _nonzero_type(data: Expr, node: str = "") -> Any:
 
 @NONZERO.legalization
 def _legalize_nonzero(bb: relax.BlockBuilder, data: Expr, node: str = "") -> Expr:
-    [count] = read_sizes(bb, bb.emit_te(kernels.count_nonzero, data), "found")
+    data, [count] = with_sizes(bb, data, bb.emit_te(kernels.count_nonzero, data), "found")
     return bb.call_te(kernels.nonzero, data, count)
 
 
@@ -49,5 +50,5 @@ def _unique_type(data: Expr, index_dtype: str, node: str = "") -> list[Any]:
 @UNIQUE.legalization
 def _legalize_unique(bb: relax.BlockBuilder, data: Expr, index_dtype: str, node: str = "") -> Expr:
     size, firsts = fields(bb, bb.emit_te(kernels.first_occurrences, data))
-    [distinct] = read_sizes(bb, size, "distinct")
+    firsts, [distinct] = with_sizes(bb, firsts, size, "distinct")
     return bb.call_te(kernels.unique, data, firsts, distinct, index_dtype)

@@ -5,9 +5,9 @@ from typing import Any
 from tvm import relax
 
 from ..kernels import sparse_to_dense as kernels
-from ..relax_utils import read_sizes, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, static
-from .checks import equal_shapes, require, valid_shape
+from ..relax_utils import shape_of, tensor_type
+from ..tir_utils import Dim, Expr, dtype_of, is_expr, static
+from .checks import equal_shapes, require, valid_shape, with_sizes
 from .definition import Operator
 from .operands import (
     INDEX_DTYPES,
@@ -44,7 +44,7 @@ def sparse_to_dense(
 
     Example: `[[0, 1], [1, 2]]` in `[2, 3]` with values `[7, 8]` gives `[[0, 7, 0], [0, 0, 8]]`.
     """
-    if not isinstance(default_value, Expr):
+    if not is_expr(default_value):
         default_value = as_tensor(default_value, dtype_of(sparse_values))
     operands = sparse_indices, as_shape(output_shape), sparse_values, default_value
     return SPARSE_TO_DENSE(*operands, validate_indices=bool(validate_indices), node=node)
@@ -69,7 +69,9 @@ def _relation(
 ) -> relax.TensorType:
     shape = shape_values(output_shape, _output_rank(indices, output_shape))
     for count in tensor_shape(values, "sparse_values", [0, 1]):
-        expect_equal(count, _entries_and_width(indices)[0], "there must be one value for each index")
+        expect_equal(
+            count, _entries_and_width(indices)[0], "there must be one value for each index"
+        )
     tensor_shape(default, "default_value", [0], [dtype_of(values)])
     expect(all((static(size) or 0) >= 0 for size in shape), "output_shape must not be negative")
     return tensor_type(shape, dtype_of(values))
@@ -90,11 +92,13 @@ def _legalize(
     if static(length := shape_length(output_shape, "output_shape", INDEX_DTYPES)) is None:
         checked = require(bb, output_shape, [equal_shapes("output_shape", [length], [rank])], node)
         output_shape = bb.match_cast(checked, tensor_type([rank], dtype_of(output_shape)))
-    shape = read_sizes(bb, output_shape)
+    indices, shape = with_sizes(bb, indices, output_shape, "size")
     requirements = [
         equal_shapes("each index", [width], [rank]),
         *(equal_shapes("sparse_values", [count], [entries]) for count in shape_of(values)),
         valid_shape(shape),
     ]
     places = bb.emit_te(kernels.dense_places, require(bb, indices, requirements, node), shape)
-    return bb.call_te(kernels.scatter_values, places, shape, values, default, validate_indices, node)
+    return bb.call_te(
+        kernels.scatter_values, places, shape, values, default, validate_indices, node
+    )

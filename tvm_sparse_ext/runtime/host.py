@@ -9,8 +9,17 @@ from pathlib import Path
 _FLAGS = {
     **{name: name for name in "avx avx2 fma f16c bmi2 movbe popcnt ssse3 sse4a gfni".split()},
     **{f"avx512{name}": f"avx512{name}" for name in "f bw cd dq vl vbmi ifma".split()},
-    **{f"avx512{name}": f"avx512_{name}" for name in "vnni bf16 fp16 vbmi2 bitalg vpopcntdq".split()},
-    **{"sse4.1": "sse4_1", "sse4.2": "sse4_2", "bmi": "bmi1", "lzcnt": "abm", "avxvnni": "avx_vnni"},
+    **{
+        f"avx512{name}": f"avx512_{name}"
+        for name in "vnni bf16 fp16 vbmi2 bitalg vpopcntdq".split()
+    },
+    **{
+        "sse4.1": "sse4_1",
+        "sse4.2": "sse4_2",
+        "bmi": "bmi1",
+        "lzcnt": "abm",
+        "avxvnni": "avx_vnni",
+    },
     **{"sve": "sve", "sve2": "sve2", "dotprod": "asimddp", "fullfp16": "asimdhp", "i8mm": "i8mm"},
 }
 

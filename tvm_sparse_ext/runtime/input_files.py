@@ -46,7 +46,9 @@ def _from_request(request: Any, signature: Signature) -> dict[str, Any]:
     if body.keys() == {"instances"}:
         return _from_instances(body["instances"], names)
     if body.keys() == {"inputs"}:
-        return body["inputs"] if isinstance(body["inputs"], dict) else {_only(names): body["inputs"]}
+        return (
+            body["inputs"] if isinstance(body["inputs"], dict) else {_only(names): body["inputs"]}
+        )
     return body
 
 
@@ -76,6 +78,8 @@ def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
             for name, array in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     # The format has no bfloat16 or float8, and float32 holds them exactly.
-                    np.save(member, array if array.dtype.isbuiltin == 1 else array.astype("float32"))
+                    np.save(
+                        member, array if array.dtype.isbuiltin == 1 else array.astype("float32")
+                    )
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None

@@ -126,7 +126,7 @@ def as_array(spec: TensorSpec, value: Any) -> np.ndarray:
     check_shape(spec, array)
     if array.dtype != spec.dtype:
         array = _convert(spec, array, value)
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 def check_shape(spec: TensorSpec, array: Any) -> None:
@@ -150,7 +150,9 @@ def _convert(spec: TensorSpec, array: np.ndarray, original: Any) -> np.ndarray:
             else:
                 lost = (converted != array) | (converted.astype(array.dtype) != array)
     except (OverflowError, ValueError):
-        raise InvalidInputError(f"input {spec.name!r} holds a value that is not {spec.dtype}") from None
+        raise InvalidInputError(
+            f"input {spec.name!r} holds a value that is not {spec.dtype}"
+        ) from None
     if np.any(lost):
         raise InvalidInputError(
             f"input {spec.name!r} holds {array[lost].flat[0]}, which does not fit {spec.dtype}"

@@ -85,18 +85,25 @@ class Model:
             self._machine, self._main = machine, machine["main"]
 
     def _share(self, array: np.ndarray) -> Any:
-        if not is_native(array.dtype):
+        # NumPy gives an empty array strides that TVM refuses.
+        if not is_native(array.dtype) or not array.size:
             return to_tensor(array, self._device)
         return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))  # read-only ones too
 
     def _ready_arguments(self, given: Mapping[str, Any]) -> list[Any] | None:
-        """The inputs, if they are flat arrays that need nothing done. The VM checks their shapes."""
+        """The inputs, if they are flat arrays that need nothing done. The VM checks shapes."""
         arguments = []
         try:
             for name, dtype, _ in self._expected:
                 array = given[name]
-                if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.carray:
+                if (
+                    type(array) is not np.ndarray
+                    or array.dtype is not dtype
+                    or not array.flags.carray
+                ):
                     return None
+                if not array.size:
+                    array = self._share(array)
                 arguments.append(array)
         except (KeyError, TypeError, IndexError):
             return None
@@ -114,7 +121,9 @@ class Model:
         except InvalidInputError as cause:
             return cause
         if "bad_alloc" in str(error):
-            return InvalidInputError("these inputs need a tensor over the model's memory limit, or the machine's")
+            return InvalidInputError(
+                "these inputs need a tensor over the model's memory limit, or the machine's"
+            )
         return InvalidInputError(str(error).strip())
 
 

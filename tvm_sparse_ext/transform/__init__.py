@@ -1,6 +1,7 @@
 """TVM passes, one to a file. `tvm_sparse_ext.pipeline` puts them in order."""
 
 from .fold_constants import FoldConstants
+from .forward_aliases import ForwardAliases
 from .fuse_lookups import FuseLookups
 from .group_lookups import GroupLookups
 from .lower_calls import BoundAllocations, DropOrdering
@@ -13,6 +14,7 @@ __all__ = [
     "BoundAllocations",
     "DropOrdering",
     "FoldConstants",
+    "ForwardAliases",
     "FuseLookups",
     "GroupLookups",
     "MergeChecks",

@@ -41,7 +41,11 @@ def _fold(block: Block) -> None:
         value = binding.value
         shape = known_shape(value.ty) if isinstance(value.ty, relax.TensorType) else None
         is_static = shape is not None and all(isinstance(size, int) for size in shape)
-        if is_static and isinstance(binding.var, relax.DataflowVar) and known.keys() >= set(variables_in(value)):
+        if (
+            is_static
+            and isinstance(binding.var, relax.DataflowVar)
+            and known.keys() >= set(variables_in(value))
+        ):
             if not isinstance(value, relax.Call) or _is_foldable(block, value):
                 known[binding.var] = binding
     needed = [x for b in block.bindings if b.var not in known for x in variables_in(b.value)]
@@ -59,7 +63,9 @@ def _fold(block: Block) -> None:
     results = dict(zip(wanted, _evaluate(list(known.values()), list(wanted)), strict=True))
     for binding in block.bindings:
         folded = results.get(binding.var)
-        block.carry(binding if folded is None else relax.VarBinding(binding.var, relax.const(folded)))
+        block.carry(
+            binding if folded is None else relax.VarBinding(binding.var, relax.const(folded))
+        )
     block.commit()
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import tvm
 from tvm import relax
 
+from .. import op
 from ..kernels.embedding_bag import Lookup, Pooling
 from ..op.checks import equal_shapes, valid_shape
 from ..op.embedding_bag import EMBEDDING_BAGS, TABLE_DTYPES, Bags, results_of
@@ -19,7 +20,7 @@ from ..op.selection import NONZERO
 from ..relax_utils import attributes_of, shape_of
 from ..tir_utils import Dim, Expr, dtype_of, product, same, same_shape, static
 from . import matching
-from .rewriting import Block, Rule, block_pass, rewrite_blocks
+from .rewriting import Block, Declined, Rule, block_pass, rewrite_blocks
 
 
 def FuseLookups() -> tvm.transform.Pass:
@@ -44,7 +45,12 @@ def FuseLookups() -> tvm.transform.Pass:
 def unfused_lookups(function: relax.Function) -> dict[str, str]:
     """For each node that `FuseLookups` would leave outside its lookup, the reason."""
     reasons: dict[str, str] = {}
-    rewrite_blocks(function, lambda block: (_fuse(block), reasons.update(block.declined)))
+
+    def fuse(block: Block) -> None:
+        _fuse(block)
+        reasons.update(block.declined)
+
+    rewrite_blocks(function, fuse)
     return reasons
 
 
@@ -63,10 +69,6 @@ def _fuse(block: Block) -> None:
 
 def _node(call: relax.Call) -> str:
     return attributes_of(call).get("node", "")
-
-
-def _decline(block: Block, call: relax.Call, reason: str) -> None:
-    block.declined[_node(call) or call.op.name] = reason
 
 
 def _single(block: Block, value: Expr) -> tuple[Dim, Lookup] | None:
@@ -102,6 +104,7 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
     else:
         scaled = block.call(data, "multiply")
         for factor, other in (scaled.args, scaled.args[::-1]) if scaled is not None else ():
+            factor, other = (matching.unbroadcast(block, x) for x in (factor, other))
             vector = matching.as_vector(block, other)
             if vector is not None and matching.row_gather(block, factor) is not None:
                 data, weights = factor, vector
@@ -111,13 +114,22 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
         (table, ids), id_node = gather.args, _node(gather)
     shape = shape_of(table)
     if combiner not in ("sum", "mean", "sqrtn") or (weights is not None and combiner != "sum"):
-        return _decline(block, value, f"the combiner is {combiner}")
+        raise Declined(value, f"the combiner is {combiner}")
     if len(shape) != 2 or not static(shape[1]) or static(shape[0]) == 0:
-        return _decline(block, value, "the table is empty, or is not a matrix of static width")
-    if dtype_of(table) not in TABLE_DTYPES[weights is not None :] or dtype_of(ids) not in INDEX_DTYPES:
-        return _decline(block, value, f"the table is {dtype_of(table)} and the ids {dtype_of(ids)}")
-    if not same_shape(shape_of(ids if weights is None else weights), shape_of(ids)):
-        return _decline(block, value, "the weights are broadcast")
+        raise Declined(value, "the table is empty, or is not a matrix of static width")
+    if (
+        dtype_of(table) not in TABLE_DTYPES[weights is not None :]
+        or dtype_of(ids) not in INDEX_DTYPES
+    ):
+        raise Declined(value, f"the table is {dtype_of(table)} and the ids {dtype_of(ids)}")
+    if not same_shape(shape_of(value), [count, shape[1]]):
+        raise Declined(value, "the rows of the table are broadcast")
+    if weights is not None:  # one of the two may have a single element
+        length = shape_of(value.args[0])[:1]
+        ids, weights = (
+            x if same_shape(shape_of(x), length) else block.emit(op.broadcast(x, length))
+            for x in (ids, weights)
+        )
     lengths = equal_shapes("segment_ids", shape_of(rows), shape_of(ids))
     block.require([lengths, valid_shape([count, shape[1]])], _node(value))
     pooling = Pooling(combiner, row_node=_node(value), id_node=id_node)
@@ -129,7 +141,12 @@ def _fold_division(block: Block, value: Expr) -> Expr | None:
     safe = matching.function_call(block, value, "divide_no_nan")
     divide = block.call(value, "divide") if safe is None else safe
     found = None if divide is None else _single(block, divide.args[0])
-    if divide is None or found is None or found[1].weights is None or found[1].pooling.combiner != "sum":
+    if (
+        divide is None
+        or found is None
+        or found[1].weights is None
+        or found[1].pooling.combiner != "sum"
+    ):
         return None
     count, lookup = found
     root = block.call(divide.args[1], "sqrt")
@@ -143,10 +160,13 @@ def _fold_division(block: Block, value: Expr) -> Expr | None:
             return None
         terms = square.args[0]
     weights = matching.as_vector(block, terms)
-    if weights is None or not block.same(weights, lookup.weights):
+    if weights is None or not block.same(weights, matching.unbroadcast(block, lookup.weights)):
         return None
     if not block.same(total.args[1], lookup.rows) or not same(total.args[2], count):
         return None
+    block.require(
+        [equal_shapes("segment_ids", shape_of(lookup.rows), shape_of(weights))], _node(total)
+    )
     combiner = "mean" if root is None else "sqrtn"
     return Bags(count, [_with(lookup, combiner=combiner, safe_divide=safe is not None)]).call()
 
@@ -161,7 +181,9 @@ def _fills_alike(block: Block, fill: relax.Call | None, indices: Expr, count: Di
 @_on_lookup
 def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     """Rows, ids and weights that all come from SparseFillEmptyRows."""
-    column = lookup.pooling.empty == "strict" and matching.as_column(block, lookup.rows, narrowed=True)
+    column = lookup.pooling.empty == "strict" and matching.as_column(
+        block, lookup.rows, narrowed=True
+    )
     fill = block.member(column[0], SPARSE_FILL_EMPTY_ROWS, 0) if column and column[1] == 0 else None
     if fill is None:
         return None
@@ -181,12 +203,20 @@ def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
             ids, id_column = (indices, 0), place[1]
     weights = (None, 1.0) if lookup.weights is None else unfilled(lookup.weights)
     if ids is None or weights is None or not _fills_alike(block, fill, indices, count):
-        return _decline(block, fill, "its default is not constant, or its results change before the lookup")
-    if ids[1] not in range(static(shape_of(lookup.table)[0]) or 0) or static(shape_of(indices)[1]) is None:
-        return _decline(block, fill, f"the default id {ids[1]} is not known to be in the table")
+        raise Declined(fill, "its default is not constant, or its results change before the lookup")
+    if (
+        ids[1] not in range(static(shape_of(lookup.table)[0]) or 0)
+        or static(shape_of(indices)[1]) is None
+    ):
+        raise Declined(fill, f"the default id {ids[1]} is not known to be in the table")
     for source in fills:
-        block.require(fill_requirements(*source.args[:2], shape_of(source.args[2])), _node(source))
-    unfolded = replace(lookup, ids=ids[0], rows=indices, weights=weights[0], entries=shape_of(indices)[0])
+        block.require(
+            fill_requirements(source.args[0], source.args[1], shape_of(source.args[2])),
+            _node(source),
+        )
+    unfolded = replace(
+        lookup, ids=ids[0], rows=indices, weights=weights[0], entries=shape_of(indices)[0]
+    )
     return _with(
         unfolded,
         empty="default",
@@ -210,7 +240,9 @@ def _fold_zeroing(block: Block, value: Expr) -> Expr | None:
         return None
     if fill is None or not same_shape(shape_of(value), shape_of(where.args[2])):
         return None
-    block.require(fill_requirements(*fill.args[:2], shape_of(fill.args[2])), _node(fill))
+    block.require(
+        fill_requirements(fill.args[0], fill.args[1], shape_of(fill.args[2])), _node(fill)
+    )
     return Bags(count, [_with(lookup, empty="zero", default_id=0, default_weight=1.0)]).call()
 
 
@@ -235,13 +267,21 @@ def _with_conditions(block: Block, lookup: Lookup, mask: Expr) -> Lookup | None:
             return None
         subject, pooling = test.args[0], lookup.pooling
         name = attributes_of(test).get("function") or test.op.name.removeprefix("relax.")
-        on_ids = block.same(matching.unwidened(block, subject), matching.unwidened(block, lookup.ids))
+        on_ids = block.same(
+            matching.unwidened(block, subject), matching.unwidened(block, lookup.ids)
+        )
         if on_ids and name in ("greater_equal", "greater") and abs(bound) < 2**62:
             least = bound + (name == "greater")
-            lookup = _with(lookup, min_id=least if pooling.min_id is None else max(least, pooling.min_id))
+            lookup = _with(
+                lookup, min_id=least if pooling.min_id is None else max(least, pooling.min_id)
+            )
         elif on_ids and name == "not_equal" and pooling.skip_id in (None, bound):
             lookup = _with(lookup, skip_id=bound)
-        elif lookup.weights is not None and block.same(subject, lookup.weights) and (name, bound) == ("greater", 0):
+        elif (
+            lookup.weights is not None
+            and block.same(subject, lookup.weights)
+            and (name, bound) == ("greater", 0)
+        ):
             lookup = _with(lookup, positive_weights=True)
         else:
             return None
@@ -260,12 +300,14 @@ def _fold_filter(block: Block, _count: Dim, lookup: Lookup) -> Lookup | None:
         if (tensor := getattr(lookup, name)) is not None:
             filtered = matching.as_filtered(block, tensor)
             if filtered is None or not block.same(filtered[1], mask):
-                return _decline(block, gather, f"the {name} change between this filter and the lookup")
+                raise Declined(gather, f"the {name} change between this filter and the lookup")
             parts[name] = filtered[0]
     unfiltered = replace(lookup, rows=rows[0], entries=shape_of(mask)[0], **parts)
     # The kernel reads an id or a weight past the end only where the mask has broadcast it.
     tested = _with_conditions(block, unfiltered, mask)
-    return tested or _decline(block, gather, "this filter tests more than the ids and weights")
+    if tested is None:
+        raise Declined(gather, "this filter tests more than the ids and weights")
+    return tested
 
 
 @_on_lookup
@@ -278,7 +320,7 @@ def _fold_reshape(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     old, new = (shape_of(x) if isinstance(x, relax.ShapeExpr) else [] for x in shapes)
     merges = len(old) > 2 and same_shape(new, [product(old[:-1]), old[-1]])
     if not merges or static(shape_of(indices)[1]) is None:
-        return _decline(block, call, "this reshape does more than merge the leading axes")
+        raise Declined(call, "this reshape does more than merge the leading axes")
     block.require(reshape_requirements(shape_of(indices), old, changes=True), _node(call))
     return replace(lookup, rows=indices, inner_shape=old[1:])
 
@@ -293,9 +335,11 @@ def _fold_dense_ids(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     ids, mask = picked.args[0], nonzero.args[0]
     shape = shape_of(ids)
     if len(shape) != 2 or not same(shape[0], count) or not same_shape(shape_of(mask), shape):
-        return _decline(block, nonzero, "the dense ids are not a matrix with a row for each bag")
+        raise Declined(nonzero, "the dense ids are not a matrix with a row for each bag")
     if lookup.weights is not None or lookup.pooling.empty == "strict" or lookup.inner_shape:
-        return _decline(block, nonzero, "dense ids fuse only in a safe lookup without weights")
+        raise Declined(nonzero, "dense ids fuse only in a safe lookup without weights")
     dense = replace(lookup, ids=ids, rows=None, entries=product(shape))
     tested = _with_conditions(block, dense, mask)
-    return tested or _decline(block, nonzero, "this mask tests more than the ids")
+    if tested is None:
+        raise Declined(nonzero, "this mask tests more than the ids")
+    return tested

@@ -66,11 +66,14 @@ def _merge_independent(block: Block) -> None:
     """Holds back each lookup, and all that needs it, until nothing else is left to do."""
     pending = list(zip(block.bindings, block.definitions(block.bindings), strict=True))
     while pending:
-        lookups, waiting, unready = [], [], set()
+        lookups, waiting = [], []
+        unready: set[Expr] = set()
         for binding, names in pending:
             if unready.intersection(reads(binding)):
                 waiting.append((binding, names))
-            elif EMBEDDING_BAGS.matches(binding.value) and isinstance(binding.var.ty, relax.TensorType):
+            elif EMBEDDING_BAGS.matches(binding.value) and isinstance(
+                binding.var.ty, relax.TensorType
+            ):
                 lookups.append(binding)
             else:
                 block.carry(binding)
@@ -81,6 +84,8 @@ def _merge_independent(block: Block) -> None:
         elif lookups:
             merged = block.emit(call_for([results_of(b.value)[0] for b in lookups]))
             for index, binding in enumerate(lookups):
-                block.carry(bound_value(binding, binding.var, block.emit(relax.TupleGetItem(merged, index))))
+                block.carry(
+                    bound_value(binding, binding.var, block.emit(relax.TupleGetItem(merged, index)))
+                )
         pending = waiting
     block.commit()

@@ -12,7 +12,7 @@ from ..tir_utils import Expr, const, maximum, select, static
 
 DEFAULT_MEMORY_LIMIT = 1 << 34
 
-_IMPOSSIBLE = 1 << 62
+_IMPOSSIBLE = 1 << 59
 _PAGE = 4096
 
 
@@ -50,7 +50,11 @@ def BoundAllocations(limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         if (static(size) or limit + 1) <= limit or static(size) == 0:
             return call
         rounded = const(1) << (64 - tirx.clz(maximum(size, _PAGE) - 1).astype("int64"))
-        bounded = select(size.astype("uint64") > const(limit).astype("uint64"), _IMPOSSIBLE, rounded)
-        return relax.Call(call.op, [shape_expr([bounded]), *call.args[1:]], call.attrs, call.ty_args)
+        bounded = select(
+            size.astype("uint64") > const(limit).astype("uint64"), _IMPOSSIBLE, rounded
+        )
+        return relax.Call(
+            call.op, [shape_expr([bounded]), *call.args[1:]], call.attrs, call.ty_args
+        )
 
     return _call_pass("BoundAllocations", rewrite)

@@ -81,7 +81,11 @@ def as_column(block: Block, value: Expr, narrowed: bool = False) -> tuple[Expr, 
 def row_gather(block: Block, value: Expr) -> relax.Call | None:
     """The call, if `value` is `data[indices]` for a vector of indices."""
     call = block.call(value, GATHER)
-    return call if call is not None and attributes_of(call)["axis"] == 0 and call.args[1].ty.ndim == 1 else None
+    return (
+        call
+        if call is not None and attributes_of(call)["axis"] == 0 and call.args[1].ty.ndim == 1
+        else None
+    )
 
 
 def as_filtered(block: Block, value: Expr) -> tuple[Expr, Expr] | None:
@@ -136,7 +140,11 @@ def _keeps_rows(block: Block, value: Expr, rows: Any) -> bool:
         return same(shape_of(made.args[0])[0], rows)
     if not is_elementwise(made) and not BROADCAST.matches(made):
         return False
-    variables = [x for x in made.args if isinstance(x.ty, relax.TensorType) and not is_constant(block.origin(x))]
+    variables = [
+        x
+        for x in made.args
+        if isinstance(x.ty, relax.TensorType) and not is_constant(block.origin(x))
+    ]
     return all(x.ty.ndim == len(shape) for x in variables)
 
 

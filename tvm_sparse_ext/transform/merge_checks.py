@@ -6,7 +6,7 @@ from tvm import relax
 
 from .. import op
 from ..op.checks import CHECK_SIZES
-from ..relax_utils import attributes_of
+from ..relax_utils import attributes_of, is_opaque_shape
 from ..tir_utils import Expr
 from .rewriting import Block, block_pass, reads
 
@@ -31,7 +31,9 @@ def _merge(block: Block) -> None:
     work: list[relax.Binding] = []
     early: dict[int, list[relax.Binding]] = {}
     for binding, names in zip(block.bindings, block.definitions(block.bindings), strict=True):
-        is_size = isinstance(binding.var.ty, relax.ShapeType) and isinstance(binding.var, relax.DataflowVar)
+        is_size = isinstance(binding.var.ty, relax.ShapeType) and isinstance(
+            binding.var, relax.DataflowVar
+        )
         if CHECK_SIZES.matches(binding.value) or (is_size and _cannot_fail(block, binding, names)):
             stage = max((stage_of.get(name, 0) for name in reads(binding)), default=0)
             early.setdefault(stage, []).append(binding)
@@ -56,7 +58,9 @@ def _merge(block: Block) -> None:
 def _cannot_fail(block: Block, binding: relax.Binding, names: list[Expr]) -> bool:
     if isinstance(binding, relax.MatchCast):
         return len(names) == 1 + binding.ty.ndim  # it only names sizes
-    return block.call(binding.value, "tensor_to_shape") is not None
+    return (
+        is_opaque_shape(binding.value) or block.call(binding.value, "tensor_to_shape") is not None
+    )
 
 
 def _combined(calls: list[relax.Call]) -> relax.Call:

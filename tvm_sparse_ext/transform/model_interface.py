@@ -15,7 +15,9 @@ _EMBEDDED_BYTES = 16384
 _VIEWS = {f"relax.{name}" for name in ("reshape", "expand_dims", "squeeze", "flatten")}
 
 
-def model_interface(mod: tvm.IRModule, unused: Collection[str]) -> tuple[tvm.IRModule, list[np.ndarray]]:
+def model_interface(
+    mod: tvm.IRModule, unused: Collection[str]
+) -> tuple[tvm.IRModule, list[np.ndarray]]:
     """`main` loses its `unused` parameters and gains a last one, the list of large constants that
     is returned too. Each of its results becomes a tensor of its own."""
     main = _with_own_results(mod["main"])
@@ -28,7 +30,9 @@ def model_interface(mod: tvm.IRModule, unused: Collection[str]) -> tuple[tvm.IRM
             return operand
         if operand not in reads:
             # This builtin gives a typed result without a check of its own; each kernel has one.
-            read = relax.call_pure_packed("vm.builtin.tuple_getitem", table, const(len(reads)), ty_args=operand.ty)
+            read = relax.call_pure_packed(
+                "vm.builtin.tuple_getitem", table, const(len(reads)), ty_args=operand.ty
+            )
             reads[operand] = relax.VarBinding(relax.Var("weight", operand.ty), bb.normalize(read))
         return reads[operand].var
 
@@ -38,7 +42,10 @@ def model_interface(mod: tvm.IRModule, unused: Collection[str]) -> tuple[tvm.IRM
     ]
     parameters = [parameter for parameter in main.params if parameter.name not in unused]
     if reads:
-        blocks, parameters = [relax.BindingBlock(list(reads.values())), *blocks], [*parameters, table]
+        blocks, parameters = (
+            [relax.BindingBlock(list(reads.values())), *blocks],
+            [*parameters, table],
+        )
     mod = mod.clone()
     mod["main"] = with_blocks(main, blocks, parameters)
     return mod, [constant_array(constant) for constant in reads]
@@ -51,9 +58,13 @@ def _with_own_results(main: relax.Function) -> relax.Function:
     def owner(value: Expr) -> Expr:
         while True:
             made = values.get(value, value)
-            if isinstance(made, relax.TupleGetItem) and isinstance(owner(made.tuple_value), relax.Tuple):
+            if isinstance(made, relax.TupleGetItem) and isinstance(
+                owner(made.tuple_value), relax.Tuple
+            ):
                 value = owner(made.tuple_value).fields[made.index]
-            elif isinstance(made, relax.Call) and (AFTER.matches(made) or getattr(made.op, "name", "") in _VIEWS):
+            elif isinstance(made, relax.Call) and (
+                AFTER.matches(made) or getattr(made.op, "name", "") in _VIEWS
+            ):
                 value = made.args[0]
             elif isinstance(made, tvm.ir.Var | tvm.ir.Constant) and not made.same_as(value):
                 value = made
@@ -63,7 +74,11 @@ def _with_own_results(main: relax.Function) -> relax.Function:
     bb, result, taken = relax.BlockBuilder(), main.body.body, set(main.params)
     with function_scope(bb, "copies", []):
         is_tuple = isinstance(result.ty, tvm.ir.TupleType)
-        members = [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))] if is_tuple else [result]
+        members = (
+            [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))]
+            if is_tuple
+            else [result]
+        )
         owned, copied = [], False
         for member in members:
             source = owner(member)

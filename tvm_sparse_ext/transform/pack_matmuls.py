@@ -39,13 +39,17 @@ def _pack(block: Block, value: Expr) -> Expr | None:
     left, right = call.args
     *batch, _, columns = shape_of(call)
     dtypes = {dtype_of(x) for x in (left, right, call)}
-    if dtypes not in ({"float32"}, {"float64"}) or not same(shape_of(left)[-1], shape_of(right)[-2]):
+    if dtypes not in ({"float32"}, {"float64"}) or not same(
+        shape_of(left)[-1], shape_of(right)[-2]
+    ):
         return None
     if 0 in map(static, [*shape_of(left), *shape_of(right)]):
         return None
     if right.ty.ndim > 2:
         left, right = (
-            x if same_shape(shape_of(x)[:-2], batch) else block.emit(op.broadcast(x, [*batch, *shape_of(x)[-2:]]))
+            x
+            if same_shape(shape_of(x)[:-2], batch)
+            else block.emit(op.broadcast(x, [*batch, *shape_of(x)[-2:]]))
             for x in (left, right)
         )
     width = VectorUnit.of(Target.current()).panel_width(columns, dtype_of(call))
@@ -67,8 +71,12 @@ def _fold_bias(block: Block, value: Expr) -> Expr | None:
             continue
         columns, shape = call.args[2], shape_of(bias)
         if shape and same(shape[-1], columns) and static(product(shape[:-1])) == 1:
-            vector = bias if len(shape) == 1 else block.emit(relax.op.reshape(bias, shape_expr([columns])))
-            return op.packed_matmul(*call.args, vector)
+            vector = (
+                bias
+                if len(shape) == 1
+                else block.emit(relax.op.reshape(bias, shape_expr([columns])))
+            )
+            return op.packed_matmul(call.args[0], call.args[1], columns, vector)
     return None
 
 

@@ -9,13 +9,22 @@ import tvm_ffi
 from tvm import relax
 
 from .. import op
+from ..op.barriers import join_blocks, split_blocks
 from ..op.checks import Requirement, check_requirements
 from ..op.definition import Operator
-from ..relax_utils import bound_value, variables_in, with_blocks
+from ..relax_utils import attributes_of, bound_value, variables_in, with_blocks
 from ..tir_utils import Expr, symbols_in
 
 Rule = Callable[["Block", Expr], Expr | None]
 """Given a binding's value, gives an equal one of the same shape, or None to leave it."""
+
+
+class Declined(Exception):
+    """Raised by a rule that found its pattern but cannot use it, for a reason worth telling."""
+
+    def __init__(self, call: relax.Call, reason: str) -> None:
+        self.node = attributes_of(call).get("node") or call.op.name
+        self.reason = reason
 
 
 class _Outside(NamedTuple):
@@ -117,7 +126,7 @@ class Block:
             for binding in self.bindings:
                 value = original = binding.value
                 while isinstance(value, relax.Call | relax.TupleGetItem):
-                    if (better := rule(self, value)) is None:
+                    if (better := self._try(rule, value)) is None:
                         break
                     value = self._bb.normalize(better)
                 if value is original:
@@ -127,6 +136,13 @@ class Block:
                 else:
                     self.rebind(binding.var, value)
             self.commit()
+
+    def _try(self, rule: Rule, value: Expr) -> Expr | None:
+        try:
+            return rule(self, value)
+        except Declined as declined:
+            self.declined[declined.node] = declined.reason
+            return None
 
     def commit(self) -> None:
         """Makes what was emitted or carried the block's bindings, less those that nothing needs."""
@@ -141,7 +157,7 @@ class Block:
 
     def _tie_kept(self) -> None:
         results = (b for b in reversed(self._emitted) if not isinstance(b.var, relax.DataflowVar))
-        last = next(results)
+        last = next(results, self._emitted[-1])
         place = next(i for i, binding in enumerate(self._emitted) if binding is last)
         later, self._emitted = self._emitted[place + 1 :], self._emitted[:place]
         inner = relax.DataflowVar("lv", last.var.ty)
@@ -162,7 +178,9 @@ class Block:
 
     def _live(self, bindings: list[relax.Binding]) -> list[relax.Binding]:
         needed, live = set(self._outside.used), []
-        for binding, names in reversed(list(zip(bindings, self.definitions(bindings), strict=True))):
+        for binding, names in reversed(
+            list(zip(bindings, self.definitions(bindings), strict=True))
+        ):
             if not isinstance(binding.var, relax.DataflowVar) or needed.intersection(names):
                 live.append(binding)
                 needed.update(reads(binding))
@@ -175,16 +193,19 @@ def reads(binding: relax.Binding) -> list[Expr]:
 
 
 def rewrite_blocks(function: relax.Function, rewrite: Callable[[Block], Any]) -> relax.Function:
+    function = join_blocks(function)
     blocks = list(function.body.blocks)
     for place, old in enumerate(blocks):
         if isinstance(old, relax.DataflowBlock):
             before = [parameter.ty for parameter in function.params]
             before += [b.var.ty for block in blocks[:place] for b in block.bindings]
-            outside = _Outside(symbols_in(before), symbols_in([*blocks[place + 1 :], function.body.body]))
+            outside = _Outside(
+                symbols_in(before), symbols_in([*blocks[place + 1 :], function.body.body])
+            )
             block = Block(old.bindings, outside)
             rewrite(block)
             blocks[place] = relax.DataflowBlock(block.bindings)
-    return with_blocks(function, blocks)
+    return split_blocks(with_blocks(function, blocks))
 
 
 def block_pass(name: str, rewrite: Callable[[Block], Any]) -> tvm.transform.Pass:

@@ -94,7 +94,10 @@ def _drop_unique(block: Block, value: Expr) -> Expr | None:
     indexed = SEGMENT_REDUCE.matches(value) and len(value.args) == 4
     if not indexed and matching.row_gather(block, value) is None:
         return None
-    inner, unique = matching.row_gather(block, value.args[0]), block.member(value.args[-1], UNIQUE, 1)
+    inner, unique = (
+        matching.row_gather(block, value.args[0]),
+        block.member(value.args[-1], UNIQUE, 1),
+    )
     if inner is None or unique is None:
         return None
     distinct = block.member(inner.args[1], UNIQUE, 0)
@@ -104,7 +107,9 @@ def _drop_unique(block: Block, value: Expr) -> Expr | None:
     if not indexed:
         return direct
     node = attributes_of(value).get("node", "")
-    block.require([equal_shapes("segment_ids", shape_of(value.args[1]), shape_of(value.args[3]))], node)
+    block.require(
+        [equal_shapes("segment_ids", shape_of(value.args[1]), shape_of(value.args[3]))], node
+    )
     return relax.Call(value.op, [block.emit(direct), *value.args[1:3]], value.attrs)
 
 
@@ -119,7 +124,9 @@ def _check_before_filtering(block: Block, value: Expr) -> Expr | None:
     """`all(test(x[mask]))` is `all(test(x) or not mask)`, which needs no filter."""
     if not CHECK_ALL.matches(value) or value.args[0].ty.ndim != 1:
         return None
-    picked = matching.rowwise_source(block, value.args[0], lambda x: block.call(x, GATHER_ND) is not None)
+    picked = matching.rowwise_source(
+        block, value.args[0], lambda x: block.call(x, GATHER_ND) is not None
+    )
     if picked is None or picked.ty.ndim != 1 or not isinstance(shape_of(picked)[0], tirx.Var):
         return None
     data, positions = block.definition(picked).args

@@ -11,7 +11,18 @@ from tvm import relax, tirx
 from ... import op
 from ...errors import UnsupportedOpError
 from ...op.operands import expect
-from ...tir_utils import Expr, as_expr, dtype_of, equal, is_float, maximum, minimum, negate, select
+from ...tir_utils import (
+    Expr,
+    as_expr,
+    dtype_of,
+    equal,
+    is_float,
+    maximum,
+    minimum,
+    negate,
+    select,
+    signed,
+)
 from ..context import Context
 from ..registry import converter
 from ..values import HOST_DTYPES, Value, as_array
@@ -24,6 +35,11 @@ def _ours(function: str) -> Callable[..., Expr]:
 
 
 _not_equal = _ours("not_equal")
+
+
+def _logical_not(x: Expr) -> Expr:
+    # Once fused, TVM rewrites `not (a < b)` to `b <= a`, which differs for NaN.
+    return _not_equal(x, relax.const(True))
 
 
 def _equal(x: Expr, y: Expr) -> Expr:
@@ -60,7 +76,7 @@ _PREDICATES: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] =
     "GreaterEqual": (R.greater_equal, operator.ge),
     "LogicalAnd": (R.logical_and, tirx.all),
     "LogicalOr": (R.logical_or, tirx.any),
-    "LogicalNot": (R.logical_not, negate),
+    "LogicalNot": (_logical_not, negate),
 }
 _DIVISIONS: dict[str, tuple[str, Callable[..., Expr]]] = {
     "FloorDiv": ("floor_divide", tirx.floordiv),
@@ -172,8 +188,8 @@ def cast(c: Context, x: Value, *, DstT: str) -> Value:
 
 def _cast(c: Context, dtype: str, scalar: Expr) -> Any:
     # Sizes stay as they are, so that they are still known to be equal after a round trip.
-    narrowed = scalar if c.is_made_of_sizes(scalar) else scalar.astype(dtype)
-    return narrowed.astype("int64")
+    wraps = dtype == "int32" and dtype_of(scalar) != "bool" and not c.is_made_of_sizes(scalar)
+    return signed(scalar, 32) if wraps else scalar.astype("int64")
 
 
 @converter("SelectV2", folds=True)

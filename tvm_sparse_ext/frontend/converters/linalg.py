@@ -4,6 +4,7 @@ from tvm import relax
 
 from ... import op
 from ...op.operands import best_known, expect
+from ...tir_utils import static
 from ..context import Context
 from ..registry import converter
 from ..values import Value
@@ -22,7 +23,13 @@ def matrix_product(c: Context, x: Value, y: Value, flip_x: bool, flip_y: bool) -
     y = c.with_shape(y, [*y.shape[:-2], depth, y.shape[-1]], "the right operand")
     batch = c.common_shape(x.shape[:-2], y.shape[:-2])
     x, y = (c.stretch(m, [*batch, *m.shape[-2:]]) for m in (x, y))
-    return c.apply(relax.op.matmul, x, y)
+    zero, shape = c.scalar(0, x.dtype), [*batch, x.shape[-2], y.shape[-1]]
+    if static(depth) == 0:
+        return c.broadcast_to(zero, shape)
+    result = c.apply(relax.op.matmul, x, y)
+    if static(depth) is None:  # TVM's leaves its result uninitialised at a depth of zero
+        return c.apply(relax.op.where, Value.of_elements(depth > 0, "bool"), result, zero)
+    return result
 
 
 @converter("MatMul")

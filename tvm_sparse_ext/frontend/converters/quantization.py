@@ -31,5 +31,7 @@ def quantize(c: Context, x: Value, *, scale: Any, zero_point: Any, dtype: str) -
     rounded = c.apply(relax.op.trunc, compute(c, "AddV2", scaled, half))
     shifted = compute(c, "AddV2", rounded, number(zero_point))
     limits = np.iinfo(dtype)
-    clipped = compute(c, "Minimum", compute(c, "Maximum", shifted, number(limits.min)), number(limits.max))
+    clipped = compute(
+        c, "Minimum", compute(c, "Maximum", shifted, number(limits.min)), number(limits.max)
+    )
     return cast(c, clipped, DstT=dtype)

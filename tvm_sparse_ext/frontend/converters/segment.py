@@ -16,8 +16,7 @@ def _combiner(c: Context) -> str:
 def _segment_count(c: Context, ids: Value) -> Dim:
     def count() -> Dim:
         [segments] = c.sizes(c.apply(op.segment_count, ids, node=c.node))
-        c.note_sizes([segments])
-        return segments
+        return c.name_size(segments)
 
     return c.shared(("segments", ids), count) if ids.covered_rows is None else ids.covered_rows
 
@@ -29,7 +28,11 @@ def segment(c: Context, data: Value, ids: Value) -> Value:
 
 
 @converter(
-    *(f"SparseSegment{name}{form}" for name in ("Sum", "Mean", "SqrtN") for form in ("", "WithNumSegments")),
+    *(
+        f"SparseSegment{name}{form}"
+        for name in ("Sum", "Mean", "SqrtN")
+        for form in ("", "WithNumSegments")
+    ),
     sizes=[3],
 )
 def sparse_segment(

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ... import op
 from ...op.operands import expect
 from ...tir_utils import Dim, all_of, as_expr, clamp, describe, equal, maximum, select, static
@@ -19,8 +21,10 @@ def window(
     if c.same_shape(sizes, x.shape) and all(stride == 1 for stride in strides):
         return x
     if all(isinstance(number, int) for number in [*begin, *sizes]) and (arrays := c.on_host(x)):
-        array = arrays[0][(*(slice(b, None, s) for b, s in zip(begin, strides, strict=True)), ...)]
-        return Value.of_elements(array[(*(slice(size) for size in sizes), ...)], x.dtype)
+        array = arrays[0]
+        for axis, (start, size, stride) in enumerate(zip(begin, sizes, strides, strict=True)):
+            array = array.take(start + stride * np.arange(size), axis)
+        return Value.of_elements(array, x.dtype)
     return c.apply(op.window, x, begin, sizes, strides)
 
 

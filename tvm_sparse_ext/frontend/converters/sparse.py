@@ -24,6 +24,7 @@ def sparse_reshape(c: Context, indices: Value, shape: Value, new_shape: Value) -
     if isinstance(old, list) and isinstance(new, list):
         c.require(*countable(old))
         c.note_sizes(old)
+        old, new = c.sizes(shape), c.sizes(new_shape)
         if all(c.proves(as_expr(size) >= 0) for size in new):
             # Nothing is left to infer, so the shape stays symbolic and costs no kernel.
             resolved = new_shape
@@ -64,4 +65,6 @@ def sparse_to_dense(
     sizes = shape_operand(c, shape, shape.dtype)
     if isinstance(sizes, list):
         sizes = c.new_shape(sizes)
-    return c.apply(op.sparse_to_dense, indices, sizes, values, default, validate_indices, node=c.node)
+    return c.apply(
+        op.sparse_to_dense, indices, sizes, values, default, validate_indices, node=c.node
+    )

@@ -24,7 +24,7 @@ def read_model_file(path: Path) -> bytes:
     return data
 
 
-def is_tflite(data: bytes) -> bool:
+def is_tflite(data: bytes | bytearray | memoryview) -> bool:
     return data[4:8] == b"TFL3"
 
 

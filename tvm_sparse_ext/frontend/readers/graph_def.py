@@ -194,7 +194,9 @@ class GraphReader:
         scope.callees[name] = callees
         return callees
 
-    def _open(self, caller: _Scope, name: str, operands: list[Tensor], pivot: Node | None) -> _Scope:
+    def _open(
+        self, caller: _Scope, name: str, operands: list[Tensor], pivot: Node | None
+    ) -> _Scope:
         function = self.functions.get(name)
         if function is None or len(function.signature.input_arg) != len(operands):
             raise InvalidModelError(f"the graph has no function {name!r} of {len(operands)} inputs")

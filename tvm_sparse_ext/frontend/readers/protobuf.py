@@ -35,7 +35,12 @@ def parse_file(path: Path, message: Any) -> Any:
             text_format.Parse(data.decode("utf-8-sig"), message)
         else:
             message.ParseFromString(data)
-    except (binary_format.DecodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
+    except (
+        binary_format.DecodeError,
+        text_format.ParseError,
+        UnicodeError,
+        RecursionError,
+    ) as error:
         reason = repr(str(error)[:200])
         raise InvalidModelError(f"{path} is cut off or is not a {kind}: {reason}") from None
     return message

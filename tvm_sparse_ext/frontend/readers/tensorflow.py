@@ -85,7 +85,12 @@ def _concrete_function(function: Any) -> Source:
     keys = [tensor.op.name for tensor in function.inputs[:count]]
     names = [_parameter_name(t.op.node_def.attr, t.op.name) for t in function.inputs[:count]]
     coder = tensorflow("python.saved_model.nested_structure_coder")
-    arguments = coder.encode_structure(function.structured_input_signature)
+    arguments = coder.encode_structure(
+        tf.nest.map_structure(
+            lambda leaf: leaf if isinstance(leaf, tf.TypeSpec) else None,
+            function.structured_input_signature,
+        )
+    )
     results = function.structured_outputs
     if not isinstance(results, Mapping):
         results = {f"output_{i}": result for i, result in enumerate(tf.nest.flatten(results))}
@@ -141,7 +146,11 @@ def _saved_model(folder: Path, signature: str | None) -> Source:
         source.inputs.update(parts)
         if info.HasField("name"):
             source.declared[name] = info
-        elif kind := "sparse" if info.HasField("coo_sparse") else structure.kind_of(info.composite_tensor.type_spec):
+        elif (
+            kind := "sparse"
+            if info.HasField("coo_sparse")
+            else structure.kind_of(info.composite_tensor.type_spec)
+        ):
             source.composites.append(Composite(name, kind, tuple(parts)))
     for name, info in definition.outputs.items():
         source.outputs.update(_flat(name, _tensor_names(info)))
@@ -174,7 +183,9 @@ def _saved_composites(meta_graph: Any, source: Source) -> list[Composite]:
             operands = [key for name in node.input if (key := keys.get(name))]
             attrs = functions[callee].arg_attr
             names = [_parameter_name(attrs[i].attr, key) for i, key in enumerate(operands)]
-            return structure.composites(saved[callee].canonicalized_input_signature, operands, names)
+            return structure.composites(
+                saved[callee].canonicalized_input_signature, operands, names
+            )
     return []
 
 

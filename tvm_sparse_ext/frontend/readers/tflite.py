@@ -1,5 +1,6 @@
 """Reads TFLite models. Builtins become their TensorFlow twins, and Flex operators carry theirs."""
 
+import itertools
 import os
 import struct
 from pathlib import Path
@@ -86,7 +87,7 @@ class _Reader:
             data = memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
         if dtype == "string":
             ends = np.frombuffer(data, "<i4", 2 + struct.unpack_from("<i", data)[0])[1:]
-            strings = [bytes(data[a:b]) for a, b in zip(ends, ends[1:], strict=False)]
+            strings = [bytes(data[a:b]) for a, b in itertools.pairwise(ends)]
             return np.array(strings, object).reshape(_items(spec, "Shape"))
         if dtype not in np.sctypeDict:
             raise UnsupportedOpError(f"the constant {self._name(index)!r} has the type {dtype}")

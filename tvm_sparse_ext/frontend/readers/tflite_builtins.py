@@ -67,7 +67,9 @@ _SAME_NAME = """
     SQUARE SQUARED_DIFFERENCE SUB TANH TILE TRANSPOSE WHERE ZEROS_LIKE SPLIT_V
 """
 BUILTINS.update({kind: _twin(kind.title().replace("_", "")) for kind in _SAME_NAME.split()})
-BUILTINS.update({f"REDUCE_{op.upper()}": _twin(op, "KeepDims") for op in ("Max", "Min", "Prod", "All", "Any")})
+BUILTINS.update(
+    {f"REDUCE_{op.upper()}": _twin(op, "KeepDims") for op in ("Max", "Min", "Prod", "All", "Any")}
+)
 BUILTINS.update(
     BATCH_MATMUL=_twin("BatchMatMulV2", "AdjX", "AdjY"),
     LOGISTIC=_twin("Sigmoid"),

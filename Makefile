@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format bench peers
+
+demo: $(VENV)/.tensorflow
+	$(BIN)/python scripts/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.dev
+	$(BIN)/python scripts/bench_operators.py
+	$(BIN)/python scripts/bench_kernels.py
+	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg
+
+# Optional. With these installed, `make bench` times TFLite Flex, ONNX Runtime and PyTorch too.
+peers:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -r scripts/requirements-peers.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.tensorflow: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[tensorflow]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

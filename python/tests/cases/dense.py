@@ -1,0 +1,169 @@
+"""Element-wise operators, reductions and matrix products."""
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from .table import INF, NAN, bad, case, f32, fixed, i32, integers, normal, raw
+
+SPECIAL = f32([NAN, INF, -INF, 0.0, -0.0, 1e-4, -0.3, 0.5, 1.5, -2.5, 7, -20, 80, -80, 100, -120])
+EMPTY = f32([])
+
+
+def each(*names):
+    """One function that applies each of these operators to the same operands."""
+
+    def apply(name, operands):
+        arguments = op_def_registry.get(name).input_arg
+        return getattr(raw, name)(**{a.name: x for a, x in zip(arguments, operands, strict=True)})
+
+    return lambda *operands: [apply(name, operands) for name in names]
+
+
+case(
+    "unary",
+    each(*"Neg Square Sqrt Rsqrt Log Abs Tanh Sigmoid Relu Relu6".split()),
+    SPECIAL,
+    EMPTY,
+    normal(200_000) * 4,
+    normal(9, dtype="float64"),
+    normal(9, dtype="float16"),
+)
+case("Exp", each("Exp"), SPECIAL[:-4], f32([88.7]), f32([-87]), f32([89, -200]), normal(999))
+PAIRS = SPECIAL[:, None], SPECIAL[None]
+case(
+    "binary",
+    each(*"Add AddV2 Sub Mul RealDiv Div DivNoNan Maximum Minimum SquaredDifference".split()),
+    (SPECIAL[:10, None], SPECIAL[None, :10]),
+    (normal(3, 4), normal(1, 4)),
+    (normal(1, 1), normal(3, 4)),
+    (normal(0, 4), normal(1, 4)),
+    bad(normal(2, 4), normal(3, 4)),
+)
+case("Pow", lambda x, y: (x**y, x**2), (np.abs(normal(5)), normal(5)))
+COMPARISONS = each(*"Equal NotEqual Less LessEqual Greater GreaterEqual".split())
+case("comparisons", COMPARISONS, PAIRS, (integers(-2, 2, 5, 1), integers(-2, 2, 1, 6)))
+case("negated comparisons", lambda x, y: [~c for c in COMPARISONS(x, y)], PAIRS)
+TRUTHS = np.array([[False], [True]]), np.array([[False, True]])
+case(
+    "logical",
+    lambda x, y: [*each("LogicalAnd", "LogicalOr", "Equal", "NotEqual")(x, y), ~x],
+    TRUTHS,
+)
+case(
+    "integer division",
+    each("FloorDiv", "FloorMod", "TruncateDiv", "Div"),
+    (i32([[7], [-7], [0], [2**31 - 1]]), i32([[2, -2, 7, -1]])),
+    bad(i32([[7]]), i32([[2, 0]])),
+    (i32([], 0, 1), i32([[0]])),
+    (np.array([[200]], "uint8"), np.array([[7]], "uint8")),
+)
+case("float division", each("FloorDiv", "FloorMod"), (f32([[7.5], [-7.5]]), f32([[2, -2, 0.5]])))
+case(
+    "AddN",
+    lambda x, y: tf.add_n([x, y, x]),
+    (normal(2, 3), normal(2, 3)),
+    bad(normal(2, 3), normal(1, 3)),
+)
+case(
+    "BiasAdd",
+    lambda x, b: (tf.nn.bias_add(x, b), raw.BiasAdd(value=x, bias=b, data_format="NCHW")),
+    (normal(2, 3, 3), normal(3)),
+    bad(normal(2, 3, 3), normal(1)),
+)
+case(
+    "Cast",
+    lambda x: [tf.cast(x, dtype) for dtype in ("bool", "int8", "int64", "float16", "float64")],
+    f32([0, -0.0, 1.9, -1.9, 100]),
+    i32([0, 1, -1, 300]),
+    np.array([True, False]),
+)
+case("Cast/NaN", lambda x: tf.cast(x, tf.bool), SPECIAL)
+case(
+    "Select",
+    lambda condition, x, y: raw.Select(condition=condition, x=x, y=y),
+    (np.array([True, False]), normal(2, 3), -normal(2, 3)),
+    bad(np.array([True]), normal(2, 3), normal(2, 3)),
+    bad(np.array([True, False]), normal(2, 3), normal(2, 1)),
+    (np.array(False), normal(2), -normal(2)),
+    (normal(2, 3) > 0, normal(2, 3), -normal(2, 3)),
+)
+case(
+    "SelectV2",
+    each("SelectV2"),
+    (normal(2, 1) > 0, normal(1, 3), f32(5)),
+    bad(normal(2, 2) > 0, normal(1, 3), f32(5)),
+)
+
+REDUCTIONS = [tf.reduce_sum, tf.reduce_mean, tf.reduce_prod, tf.reduce_max, tf.reduce_min]
+for axes in ([0], [-1], [0, 2], [0, 1, 2]):
+    case(
+        f"reductions/{axes}",
+        lambda x, axes=axes: [reduce(x, axes, keepdims=len(axes) == 2) for reduce in REDUCTIONS],
+        normal(3, 4, 5),
+        np.where(normal(3, 2, 70) > 2, NAN, 1).astype("float32"),
+        normal(0, 2, 0),
+        np.sign(normal(300, 2, 300)),
+    )
+case(
+    "reductions/integers", lambda x: [reduce(x, 1) for reduce in REDUCTIONS], integers(-9, 9, 3, 5)
+)
+case("reductions/long", tf.reduce_sum, np.abs(normal(1_000_003)))
+case(
+    "reductions/bool",
+    lambda x: [tf.reduce_all(x, 0), tf.reduce_any(x, 1)],
+    normal(3, 90) > -1.5,
+    normal(0, 2) > 0,
+)
+case(
+    "Softmax",
+    tf.nn.softmax,
+    normal(4, 3) * 30,
+    f32([[-INF, 0, 1], [-INF, -INF, -INF]]),
+    normal(0, 3),
+    normal(700, 301),
+)
+
+case(
+    "MatMul",
+    lambda x, y: (x @ y, tf.matmul(y, x, transpose_a=True, transpose_b=True)),
+    (normal(3, 4), normal(4, 5)),
+    (normal(0, 4), normal(4, 5)),
+    (normal(3, 0), normal(0, 5)),
+    (normal(101, 300), normal(300, 133)),
+    bad(normal(3, 4), normal(1, 5)),
+    (integers(-5, 5, 3, 4, dtype="int32"), integers(-5, 5, 4, 2, dtype="int32")),
+    (normal(7, 9, dtype="float64"), normal(9, 11, dtype="float64")),
+)
+for units in (1, 3, 16, 17, 80, 130):
+    case(
+        f"dense layer/{units}",
+        lambda x, units=units: [
+            activation(tf.ensure_shape(x, [None, 270]) @ normal(270, units) + normal(units))
+            for activation in (tf.nn.relu, lambda y: y)
+        ],
+        normal(1, 270),
+        normal(203, 270),
+    )
+case(
+    "dense layer/activations",
+    lambda x: [
+        f(x @ normal(5, 4 + i) + normal(1, 4 + i))
+        for i, f in enumerate((tf.sigmoid, tf.tanh, tf.nn.relu6))
+    ],
+    fixed(normal(9, 5)),
+)
+case(
+    "BatchMatMulV2",
+    lambda x, y: (x @ y, tf.matmul(x, x, adjoint_b=True)),
+    (normal(2, 3, 4), normal(2, 4, 5)),
+    (normal(1, 3, 4), normal(2, 4, 5)),
+    bad(normal(3, 3, 4), normal(2, 4, 5)),
+    (normal(2, 3, 4), normal(4, 5)),
+)
+case(
+    "BatchMatMul",
+    lambda x, y: (raw.BatchMatMul(x=x, y=y), raw.BatchMatMulV3(x=x, y=y, Tout=tf.float32)),
+    (normal(2, 3, 4), normal(2, 4, 5)),
+    bad(normal(1, 3, 4), normal(2, 4, 5)),
+)

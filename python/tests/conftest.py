@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Test processes share the cores, and idle workers that spin would starve each other.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+os.environ.setdefault("TVM_NUM_THREADS", "3")
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=100,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("harness")
+
+
+@pytest.fixture(scope="session")
+def model_dir():
+    if "TVM_SPARSE_MODEL_DIR" not in os.environ:
+        pytest.skip("set TVM_SPARSE_MODEL_DIR to the folder of public model files")
+    return Path(os.environ["TVM_SPARSE_MODEL_DIR"])
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """A function from a workload's name to its SavedModel folder and its `Model`."""
+    import functools
+
+    import workloads
+
+    @functools.cache
+    def export(name):
+        workload, folder = workloads.MODELS[name](), tmp_path_factory.mktemp(name)
+        workload.export(str(folder))
+        return folder, workload
+
+    return export

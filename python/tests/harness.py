@@ -1,0 +1,122 @@
+"""Compiles a model in one of the ways that users do, and compares it with TensorFlow."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tvm
+from tvm import relax
+
+import tvm_sparse_ext as tse
+from tvm_sparse_ext.api import signature_of
+from tvm_sparse_ext.runtime import threads
+
+TARGETS = ["llvm"]
+TENSORFLOW_ERRORS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.InternalError,
+    tf.errors.OutOfRangeError,
+)
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def stock(mod, target="llvm", **options):
+    """The module under stock `relax.build` and the VM, called like a `tse.Model`."""
+    threads.prepare()
+    device = tvm.device_from_target(target)
+    main = relax.VirtualMachine(relax.build(mod, target, **options), device)["main"]
+    signature = signature_of(mod)
+
+    def run(inputs):
+        results = main(
+            *(tvm.runtime.tensor(np.array(inputs[s.name]), device) for s in signature.inputs)
+        )
+        results = [results] if isinstance(results, tvm.runtime.Tensor) else results
+        return {s.name: r.numpy() for s, r in zip(signature.outputs, results, strict=True)}
+
+    return run
+
+
+BUILDS = {"stock": stock, "tuned": tse.compile}
+
+
+def assert_close(actual, expected):
+    """Exact, but for floating-point rounding. The absolute part allows for sums that cancel."""
+    expected = np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if tolerance := TOLERANCES.get(expected.dtype.name):
+        actual, expected = actual.astype("float64"), expected.astype("float64")
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale / 10)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def assert_outputs(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert_close(actual[name], expected[name])
+
+
+def oracle(function, *arrays):
+    """TensorFlow's outputs under the names that the importer gives them, or None if it raises."""
+    try:
+        results = function(*map(tf.constant, arrays))
+    except TENSORFLOW_ERRORS:
+        return None
+    if isinstance(results, dict):
+        return {name: np.asarray(value) for name, value in results.items()}
+    return {f"output_{i}": np.asarray(x) for i, x in enumerate(tf.nest.flatten(results))}
+
+
+def assert_agrees(run, inputs, expected):
+    """`expected` is None where TensorFlow raises."""
+    if expected is None:
+        with pytest.raises(tse.InvalidInputError):
+            run(inputs)
+    else:
+        assert_outputs(run(inputs), expected)
+
+
+def trace(function, *specs):
+    """A concrete function whose inputs are named x0, x1, ..."""
+    named = [tf.TensorSpec(shape, dtype, f"x{i}") for i, (shape, dtype) in enumerate(specs)]
+    return tf.function(lambda *xs: function(*xs), autograph=False).get_concrete_function(*named)
+
+
+def named(*arrays):
+    return {f"x{i}": np.asarray(array) for i, array in enumerate(arrays)}
+
+
+def relax_module(function, *types):
+    """A module whose main is `function(bb, x0, x1, ...)`."""
+    parameters = [relax.Var(f"x{i}", ty) for i, ty in enumerate(types)]
+    bb = relax.BlockBuilder()
+    with bb.function("main", parameters):
+        with bb.dataflow():
+            result = bb.emit_output(function(bb, *parameters))
+        bb.emit_func_output(result)
+    return bb.get()
+
+
+def operators_in(mod):
+    """The names of the operators and kernels that main calls, in order."""
+    values = (b.value for block in mod["main"].body.blocks for b in block.bindings)
+    calls = [value for value in values if isinstance(value, relax.Call)]
+    return [
+        call.args[0].name_hint
+        if call.op.name == "relax.call_tir"
+        else call.op.name.rpartition(".")[2]
+        for call in calls
+    ]
+
+
+def to_tflite(source):
+    if isinstance(source, tf.types.experimental.ConcreteFunction):
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([source], tf.Module())
+    else:
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(source), ["serving_default"])
+    converter.target_spec.supported_ops = [
+        tf.lite.OpsSet.TFLITE_BUILTINS,
+        tf.lite.OpsSet.SELECT_TF_OPS,
+    ]
+    return converter.convert()

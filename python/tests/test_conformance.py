@@ -1,0 +1,60 @@
+"""Every row of the conformance table, compiled, run and compared with TensorFlow."""
+
+import functools
+
+import pytest
+from cases import CASES
+from cases.table import Bad, Fixed
+from harness import BUILDS, TARGETS, assert_agrees, named, oracle, trace
+
+import tvm_sparse_ext as tse
+
+
+@functools.cache
+def expected_rows(name):
+    case = CASES[name]
+    expected = [oracle(case.function, *named(*row).values()) for row in case.rows]
+    assert [result is None for result in expected] == [isinstance(row, Bad) for row in case.rows]
+    return expected
+
+
+@functools.cache
+def traced(name, ranks, dtypes):
+    """Sizes are left open, and ranks too where TensorFlow would refuse them while tracing."""
+    try:
+        return trace(
+            CASES[name].function, *(([None] * r, d) for r, d in zip(ranks, dtypes, strict=True))
+        )
+    except ValueError:
+        return trace(CASES[name].function, *((None, dtype) for dtype in dtypes))
+
+
+def row_types(row, shapes):
+    def shape(x):
+        return x.shape if shapes == "static" or isinstance(x, Fixed) else (None,) * x.ndim
+
+    return tuple(map(shape, row)), tuple(x.dtype.name for x in row)
+
+
+def imported(name, shapes, dtypes):
+    function = traced(name, tuple(map(len, shapes)), dtypes)
+    return tse.from_tensorflow(function, shape={f"x{i}": shape for i, shape in enumerate(shapes)})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("shapes", "build"), [("dynamic", "stock"), ("dynamic", "tuned"), ("static", "tuned")]
+)
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, shapes, build, target):
+    @functools.cache
+    def compiled(*types):
+        return BUILDS[build](imported(name, *types), target)
+
+    for number, (row, expected) in enumerate(
+        zip(CASES[name].rows, expected_rows(name), strict=True)
+    ):
+        print("row", number)
+        assert_agrees(
+            lambda x, row=row: compiled(*row_types(row, shapes))(x), named(*row), expected
+        )

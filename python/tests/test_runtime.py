@@ -1,0 +1,248 @@
+"""Calling, saving and loading a compiled model."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.sparse
+import tensorflow as tf
+from cases.table import normal
+from harness import assert_close
+
+import tvm_sparse_ext as tse
+
+TABLE = normal(5000, 4)
+FLAT = {
+    "ids": np.int64([[0, 0], [0, 1], [2, 0]]),
+    "ids_1": np.int64([7, 8, 9]),
+    "ids_2": np.int64([3, 2]),
+}
+X = normal(3, 4)
+EXPECTED = np.stack([TABLE[7] + TABLE[8], np.zeros(4, "float32"), TABLE[9]]) + X
+
+
+@pytest.fixture(scope="module")
+def model():
+    def serve(ids, x, ignored):
+        return {
+            "y": tf.nn.safe_embedding_lookup_sparse(tf.constant(TABLE), ids, combiner="sum") + x
+        }
+
+    specs = (
+        tf.SparseTensorSpec([None, None], tf.int64),
+        tf.TensorSpec([None, 4]),
+        tf.TensorSpec([1]),
+    )
+    return tse.compile(tf.function(serve).get_concrete_function(*specs))
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    model.save(tmp_path / "model.tvm")
+    return tmp_path / "model.tvm"
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        tuple(FLAT.values()),
+        tuple(array.tolist() for array in FLAT.values()),
+        dict(zip(["indices", "values", "dense_shape"], FLAT.values(), strict=True)),
+        tf.SparseTensor(*FLAT.values()),
+        scipy.sparse.csc_array(np.array([[7, 8], [0, 0], [9, 0]])),
+        scipy.sparse.coo_matrix(([9, 8, 7], ([2, 0, 0], [0, 1, 0]))),
+        [[7, 8], [], [9]],
+        [np.array([7, 8]), (), [9.0]],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_sparse_input_given_whole(model, ids):
+    assert_close(model(ids=ids, x=X)["y"], EXPECTED)
+
+
+def misaligned(array, offset):
+    return np.frombuffer(bytearray(offset) + array.tobytes(), array.dtype, offset=offset).reshape(
+        array.shape
+    )
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda a: misaligned(a, 1),
+        lambda a: misaligned(a, 8),
+        read_only,
+        lambda a: np.repeat(a, 2, axis=-1)[..., ::2],
+        lambda a: a[::-1].copy()[::-1],
+        np.asfortranarray,
+        lambda a: a.astype(a.dtype.newbyteorder()),
+        lambda a: a.tolist(),
+        lambda a: a.astype("float64"),
+        lambda a: a.astype("uint8") if a.dtype == "int64" else a,
+        tf.constant,
+    ],
+)
+def test_arrays_in_any_form(model, form):
+    assert_close(
+        model({name: form(array) for name, array in {**FLAT, "x": X}.items()})["y"], EXPECTED
+    )
+
+
+def test_empty_and_unused_inputs(model):
+    assert model(ids=[], x=[], ignored=[1.0])["y"].shape == (0, 4)
+    assert_close(model({"ids": [[], [], []]}, x=X)["y"], X)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": None}, "'x' is missing"),
+        ({"z": X}, "'z' is unknown"),
+        ({"x": X[:, :3].copy()}, r"'x' must be float32\[\?, 4\], not \[3, 3\]"),
+        ({"x": X[0]}, r"'x' must be float32\[\?, 4\], not \[4\]"),
+        ({"x": [[1, 2, 3, 4], [1]]}, "'x' is not a rectangular array"),
+        ({"x": X.astype("float64") * 1e300}, "'x' holds .*does not fit float32"),
+        ({"ids_1": [7, 8.5, 9]}, "'ids_1' holds 8.5"),
+        ({"ids_1": [7, np.nan, 9]}, "'ids_1' holds"),
+        ({"ids_1": [7, 2**63, 9]}, "'ids_1' holds"),
+        ({"ids_1": np.uint64([7, 2**63, 9])}, "'ids_1' holds 9223372036854775808"),
+        ({"ids_1": [7.0, 2**53 + 1, 9]}, "index 9007199254740993 is not in"),
+        ({"ids_1": ["7", "8", "9"]}, "'ids_1' must be .* other than numbers"),
+        ({"ids_1": [7, None, 9]}, "'ids_1' must be .* other than numbers"),
+        ({"ids": [7, 8], "ids_1": None, "ids_2": None}, "'ids' is sparse"),
+        ({"ids": ([[0, 0]], [1]), "ids_1": None, "ids_2": None}, "'ids' has 3 parts"),
+        ({"ids": tf.SparseTensor(*FLAT.values())}, "both alone and as part of a whole"),
+        ({"ids_2": np.int64([10**13, 2])}, "do not broadcast|memory limit"),
+        ({"ids_2": np.int64([10**13, 2]), "x": X[:1]}, "memory limit"),
+        ({"ids_2": np.int64([2**62, 4]), "x": X[:1]}, "more than 2\\^63 elements"),
+    ],
+)
+def test_bad_inputs_are_refused_by_name_and_the_model_still_works(model, change, message):
+    inputs = {
+        name: value for name, value in {**FLAT, "x": X, **change}.items() if value is not None
+    }
+    with pytest.raises(tse.InvalidInputError, match=message):
+        model(inputs)
+    assert_close(model(FLAT, x=X)["y"], EXPECTED)
+
+
+def test_an_output_stays_valid_and_is_writable(model):
+    first = model(FLAT, x=X)["y"]
+    for _ in range(5):
+        model(FLAT, x=X + 1)["y"][:] = 0
+    assert_close(first, EXPECTED)
+
+
+def test_pickling(model):
+    assert_close(pickle.loads(pickle.dumps(model))(FLAT, x=X)["y"], EXPECTED)
+
+
+def test_loading_needs_neither_tensorflow_nor_the_compiler(saved):
+    code = f"""
+import sys
+import tvm_sparse_ext as tse
+print(tse.load({str(saved)!r})(ids=[[9]], x=[[0, 0, 0, 0]])["y"].tolist()[0])
+assert not {{"tensorflow", "tvm"}} & set(sys.modules)
+assert "libtvm_compiler" not in open("/proc/self/maps").read()
+from tvm import relax
+x, bb = relax.Var("x", relax.TensorType([1], "float32")), relax.BlockBuilder()
+with bb.function("main", [x]):
+    bb.emit_func_output(x + x)
+assert tse.compile(bb.get())(x=[2])["output_0"] == 4
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert json.loads(result.stdout) == TABLE[9].tolist()
+
+
+def test_large_weights_are_mapped_not_embedded(saved):
+    [library], [weights] = saved.glob("library-*"), saved.glob("weights-*")
+    assert (
+        TABLE.tobytes() in weights.read_bytes()
+        and TABLE[:100].tobytes() not in library.read_bytes()
+    )
+
+
+def test_saving_over_a_loaded_model(saved):
+    earlier = tse.load(saved)
+    tse.compile(tf.function(lambda x: -x).get_concrete_function(tf.TensorSpec([1]))).save(saved)
+    assert tse.load(saved)(x=[1])["output_0"] == -1 and len(list(saved.iterdir())) == 3
+    assert_close(earlier(FLAT, x=X)["y"], EXPECTED)
+    earlier.save(saved)
+    assert_close(tse.load(saved)(FLAT, x=X)["y"], EXPECTED)
+
+
+def test_a_failed_save_leaves_the_earlier_model(model, saved, monkeypatch):
+    def full_disk(_descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(tse.Error, match="No space left"):
+        model.save(saved)
+    assert [path.name for path in saved.parent.iterdir()] == ["model.tvm"]
+    assert_close(tse.load(saved)(FLAT, x=X)["y"], EXPECTED)
+
+
+def test_only_a_model_is_overwritten(model, tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    for path in (tmp_path, tmp_path / "manifest.json"):
+        with pytest.raises(tse.Error, match="left alone"):
+            model.save(path)
+    assert (tmp_path / "manifest.json").read_text() == "{}"
+
+
+def edit_manifest(change):
+    def edit(folder):
+        manifest = json.loads((folder / "manifest.json").read_text())
+        change(manifest)
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+
+    return edit
+
+
+def truncate(pattern):
+    def edit(folder):
+        [path] = folder.glob(pattern)
+        path.write_bytes(path.read_bytes()[:-100])
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate("library-*"), "checksum"),
+        (truncate("weights-*"), "the weights have"),
+        (truncate("manifest.json"), "damaged"),
+        (lambda folder: next(folder.glob("weights-*")).unlink(), "damaged.*No such file"),
+        (lambda folder: (folder / "manifest.json").unlink(), "not a compiled model"),
+        (edit_manifest(lambda m: m.update(format_version=99)), "format version 99.*upgrade"),
+        (edit_manifest(lambda m: m["library"].update(file="../other.so")), "names the file"),
+        (
+            edit_manifest(lambda m: m["platform"].update(tvm_version="0.19.0")),
+            "compiled for TVM 0.19.0",
+        ),
+        (
+            edit_manifest(lambda m: m["platform"].update(architecture="riscv64")),
+            "compiled for riscv64",
+        ),
+        (
+            edit_manifest(lambda m: m["platform"].update(cpu_features=["avx2", "sve2"])),
+            "a CPU with (avx2|sve2)",
+        ),
+    ],
+)
+def test_an_artefact_that_cannot_run_gives_a_clear_error(saved, damage, message):
+    damage(saved)
+    with pytest.raises(tse.InvalidModelError, match=message):
+        tse.load(saved)

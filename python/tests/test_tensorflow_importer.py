@@ -1,0 +1,241 @@
+"""The forms that TensorFlow models come in, the importer's options, and its refusals."""
+
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import assert_close, named, stock, trace
+from tensorflow.python.ops import control_flow_util
+
+import tvm_sparse_ext as tse
+
+v1 = tf.compat.v1
+X = np.float32([[1, -2], [3, 4]])
+
+
+def small_graph():
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, 2], "x")
+        hidden = tf.nn.relu(tf.add(x, x, "doubled"), "hidden")
+        tf.identity(hidden + 1, "y")
+    return graph.as_graph_def(add_shapes=True)
+
+
+def save(folder, function, *specs, **attributes):
+    root = tf.Module()
+    root.__dict__.update(attributes)
+    root.tracked = list(attributes.values())
+    root.serve = tf.function(function, input_signature=specs)
+    tf.saved_model.save(root, str(folder), signatures=root.serve)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["GraphDef", "pb", "pbtxt", "pbtxt from Windows"])
+def test_frozen_graphs(tmp_path, form):
+    graph, path = small_graph(), tmp_path / f"graph.{form.split()[0]}"
+    text = "\ufeff" + str(graph).replace("\n", "\r\n") if "Windows" in form else str(graph)
+    path.write_bytes(graph.SerializeToString() if form == "pb" else text.encode())
+    model = tse.compile(graph if form == "GraphDef" else path)
+    assert model(x=X)["y"].tolist() == model({"x:0": X})["y"].tolist() == [[3, 1], [7, 9]]
+
+
+def test_cutting_at_named_tensors():
+    model = tse.compile(small_graph(), inputs=["doubled:0"], outputs=["hidden", "y:0"])
+    results = model(doubled=X)
+    assert {k: v.tolist() for k, v in results.items()} == {
+        "hidden": [[1, 0], [3, 4]],
+        "y:0": [[2, 1], [4, 5]],
+    }
+    with pytest.raises(tse.InvalidModelError, match="'nothing' is not in the graph"):
+        tse.from_tensorflow(small_graph(), outputs=["nothing"])
+
+
+def test_cutting_inside_a_function(tmp_path):
+    folder = save(tmp_path, lambda x: {"y": tf.nn.relu(x, "hidden") + 1}, tf.TensorSpec([None, 2]))
+    assert tse.compile(folder, outputs=["hidden"])(x=X)["hidden"].tolist() == [[1, 0], [3, 4]]
+    model = tse.compile(folder, inputs=["hidden"], shape={"hidden": [None, 2]})
+    assert model(hidden=X)["y"].tolist() == (X + 1).tolist()
+
+
+def test_shape_supplies_a_rank_or_pins_a_size():
+    function = trace(lambda x: x + 1, (None, "float32"))
+    with pytest.raises(tse.InvalidModelError, match="'x0' has no known rank.*shape="):
+        tse.from_tensorflow(function)
+    assert str(tse.compile(function, shape={"x0": [-1, 2]}).signature.outputs[0]) == "float32[?, 2]"
+    assert (
+        str(tse.compile(small_graph(), shape={"x:0": [5, None]}).signature.outputs[0])
+        == "float32[5, 2]"
+    )
+    for shape in ({"x": [5, 3]}, {"x": [5]}, {"z": [5, 2]}):
+        with pytest.raises(tse.InvalidModelError, match="shape="):
+            tse.from_tensorflow(small_graph(), shape=shape)
+
+
+def test_parameters_have_the_flat_names_and_outputs_are_sorted(tmp_path):
+    def serve(ids, x):
+        return {"b": x + 1, "a": ids.values}
+
+    mod = tse.from_tensorflow(
+        save(tmp_path, serve, tf.SparseTensorSpec([None, 3], tf.int64), tf.TensorSpec([2]))
+    )
+    assert [parameter.name for parameter in mod["main"].params] == ["ids", "ids_1", "ids_2", "x"]
+    assert [str(field.dtype.dtype) for field in mod["main"].ret_ty.fields] == ["int64", "float32"]
+
+
+def test_a_concrete_function_with_variables_calls_and_captures():
+    scale, offset = tf.Variable(2.0), tf.constant(np.arange(2000, dtype="float32"))
+    inner = tf.function(lambda x: (x * scale, x + offset[1]))
+    function = tf.function(lambda x: {"sum": tf.add(*inner(x))}).get_concrete_function(
+        tf.TensorSpec([None, 2])
+    )
+    assert_close(stock(tse.from_tensorflow(function))({"x": X})["sum"], X * 3 + 1)
+
+
+@pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.parametrize("control_flow_v2", [False, True])
+def test_tf1_saved_model_with_variables_and_an_assertion(
+    tmp_path, monkeypatch, resource, control_flow_v2
+):
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", control_flow_v2)
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [None, 2], "x")
+        weight = v1.get_variable("weight", initializer=[10.0, 100.0], use_resource=resource)
+        with tf.control_dependencies([v1.assert_less(x, 5.0, message="too big")]):
+            y = x * weight
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), {"in": x}, {"out": y})
+    model = tse.compile(tmp_path / "model")
+    assert model({"in": X})["out"].tolist() == [[10, -200], [30, 400]]
+    with pytest.raises(tse.InvalidInputError, match="fed by 'in'.*too big"):
+        model({"in": X + 1})
+
+
+def test_signatures(tmp_path):
+    root, spec = tf.Module(), tf.TensorSpec([None, 2])
+    signatures = {
+        name: tf.function(lambda x, k=k: x * k, input_signature=[spec])
+        for name, k in (("a", 2), ("b", 3))
+    }
+    tf.saved_model.save(
+        root,
+        str(tmp_path),
+        signatures={k: f.get_concrete_function() for k, f in signatures.items()},
+    )
+    assert_close(tse.compile(tmp_path, signature="b")(x=X)["output_0"], X * 3)
+    for signature in (None, "c"):
+        with pytest.raises(tse.InvalidModelError, match=r"choose one of \['a', 'b'\]"):
+            tse.from_tensorflow(tmp_path, signature=signature)
+
+
+def test_sparse_inputs_are_grouped_by_their_structure_not_their_suffixes(tmp_path):
+    def serve(cat, cat_1):
+        return {"y": tf.sparse.to_dense(cat) - tf.sparse.to_dense(cat_1)}
+
+    model = tse.compile(save(tmp_path, serve, *[tf.SparseTensorSpec([None, None], tf.int64)] * 2))
+    groups = {composite.name: composite.parts for composite in model.signature.composites}
+    assert groups == {"cat": ("cat", "cat_1", "cat_2"), "cat_1": ("cat_1_1", "cat_1_2", "cat_1_3")}
+    assert model(cat=[[5, 7]], cat_1=[[1, 2]])["y"].tolist() == [[4, 5]]
+    flat = {
+        "cat": [[0, 1]],
+        "cat_1": [5],
+        "cat_2": [1, 2],
+        "cat_1_1": [[0, 0]],
+        "cat_1_2": [1],
+        "cat_1_3": [1, 2],
+    }
+    assert model(flat)["y"].tolist() == [[-1, 5]]
+
+
+def test_one_error_lists_every_unsupported_operator():
+    def function(x, axis):
+        return (
+            tf.linalg.cholesky(tf.linalg.cholesky(x, "first"), "second"),
+            tf.linalg.det(x),
+            tf.reduce_sum(x, axis),
+        )
+
+    with pytest.raises(tse.UnsupportedOpError) as error:
+        tse.from_tensorflow(trace(function, ([2, 2], "float32"), ([], "int32")))
+    assert str(error.value).splitlines()[1:] == [
+        "  Cholesky (2x): 'first', 'second'",
+        "  MatrixDeterminant (1x): 'MatrixDeterminant'",
+        "  Sum with axes known only at run time (1x): 'Sum'",
+    ]
+
+
+def test_nothing_of_a_model_is_executed(tmp_path):
+    counter, calls = tf.Variable(0.0), []
+
+    def function(x):
+        tf.io.write_file(str(tmp_path / "written"), "text")
+        counter.assign_add(1.0)
+        return x + tf.numpy_function(lambda y: calls.append(y) or y, [x], tf.float32)
+
+    with pytest.raises(tse.UnsupportedOpError, match="(?s)AssignAddVariableOp.*PyFunc.*WriteFile"):
+        tse.from_tensorflow(trace(function, ([2], "float32")))
+    assert not calls and not (tmp_path / "written").exists() and counter.numpy() == 0
+
+
+def test_names_stay_text():
+    name = 'a"b\\c\n{}%s\x1b[31m'
+    graph = small_graph()
+    graph.node[0].name, graph.node[1].input[:] = name, [name, name]
+    assert tse.compile(graph)({name: X})["y"].shape == (2, 2)
+    graph.node[2].op = name
+    with pytest.raises(tse.UnsupportedOpError) as error:
+        tse.from_tensorflow(graph)
+    assert "\x1b" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.pb", b"", "is empty"),
+        ("model.pb", small_graph().SerializeToString()[:-9], "cut off or is not a GraphDef"),
+        ("model.pbtxt", b"node { nam", "cut off or is not a GraphDef"),
+        (
+            "model.pb",
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:0",
+            "Git LFS pointer",
+        ),
+        ("model.keras", b"PK", r"Keras file.*\.export\("),
+        ("model.h5", b"\x89HDF", r"Keras file.*\.export\("),
+        ("model.tflite", small_graph().SerializeToString(), "not a TFLite model"),
+        ("missing.pb", None, "No such file"),
+    ],
+    ids=range(8),
+)
+def test_files_that_are_not_models(tmp_path, file, content, message):
+    if content is not None:
+        (tmp_path / file).write_bytes(content)
+    with pytest.raises(tse.InvalidModelError, match=message):
+        tse.compile(tmp_path / file)
+
+
+def test_damaged_saved_models(tmp_path):
+    with pytest.raises(tse.InvalidModelError, match="not a SavedModel"):
+        tse.compile(tmp_path)
+    weight = tf.Variable([1.0, 2.0])
+    save(tmp_path, lambda x: x * weight, tf.TensorSpec([2]), weight=weight)
+    next((tmp_path / "variables").glob("*.data-*")).unlink()
+    with pytest.raises(tse.InvalidModelError, match="cannot read the variable.*data-00000"):
+        tse.compile(tmp_path)
+    shutil.rmtree(tmp_path / "variables")
+    with pytest.raises(tse.InvalidModelError, match="cannot read the variable"):
+        tse.compile(tmp_path)
+
+
+def test_a_cycle_is_refused():
+    graph = small_graph()
+    graph.node[1].input[0] = "hidden"
+    with pytest.raises(tse.InvalidModelError, match="cycle"):
+        tse.from_tensorflow(graph)
+
+
+def test_a_branch_on_a_constant_is_left_out():
+    def function(x):
+        return tf.cond(tf.size(x) > 100, lambda: tf.random.uniform([2]), lambda: x + 1)
+
+    graph = trace(function, ([None], "float32"))
+    assert tse.compile(graph, shape={"x0": [2]})(named(X[0]))["output_0"].tolist() == [2, -1]
