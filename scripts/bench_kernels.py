@@ -68,15 +68,15 @@ def matmul_rows():
     rng = np.random.default_rng(0)
     for depth, units in [(1024, 512), (512, 256), (77, 129)]:
         weights = rng.standard_normal((depth, units), np.float32)
-        serve = tf.function(lambda x, w=weights: x @ w)
+        serve = tf.function(functools.partial(lambda b, a: a @ b, tf.constant(weights)))
         model = tse.compile(serve.get_concrete_function(tf.TensorSpec([None, depth])))
         for batch in (1, 32, 512, 8192):
-            inputs = [{"x": rng.standard_normal((batch, depth), np.float32)} for _ in range(4)]
+            inputs = [{"a": rng.standard_normal((batch, depth), np.float32)} for _ in range(4)]
             np.testing.assert_allclose(
-                model(inputs[0])["output_0"], inputs[0]["x"] @ weights, atol=1e-3
+                model(inputs[0])["output_0"], inputs[0]["a"] @ weights, atol=1e-3
             )
             times = timing.time_engines(
-                {"ours": model, "blas": lambda x, w=weights: x["x"] @ w}, inputs
+                {"ours": model, "blas": lambda x, w=weights: x["a"] @ w}, inputs
             )
             rate = f"{2e-9 * batch * depth * units / times['ours']:.0f}"
             yield [

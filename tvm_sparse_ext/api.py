@@ -4,10 +4,12 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 from . import pipeline, targets
 from .errors import Error, InvalidModelError
@@ -15,9 +17,11 @@ from .frontend.importers import from_tensorflow, from_tflite, is_tflite_source
 from .relax_utils import tensor_spec
 from .runtime import threads
 from .runtime.artefact import Artefact
-from .runtime.model import Model
+from .runtime.model import Model, model_of
 from .signature import ATTRIBUTE, Signature
-from .transform.model_interface import model_interface
+from .transform.model_interface import model_interface, size_parameters
+
+_KEEP_CUDA_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 
 
 def compile(
@@ -30,24 +34,59 @@ def compile(
 ) -> Model:
     """Compiles a TensorFlow model, a TFLite model or an IRModule with the tuned pipeline.
 
-    `"llvm"` is this machine's CPU with its vector instructions; a full TVM target cross-compiles.
+    `"llvm"` is this machine's CPU with its vector instructions, and `"cuda"` its GPU. A GPU
+    architecture such as `"sm_90"`, or a full TVM target, cross-compiles.
     The model refuses inputs that need a tensor of more than `memory_limit` bytes.
     `progress` is called with the name of each stage. Other options go to the importer.
     """
     resolved = targets.resolve(target)
     progress("importing")
     mod = import_model(source, **importer_options)
+    lowered = lower(mod, resolved, memory_limit, progress)
+    progress("generating code")
+    executable = generate(lowered.mod, resolved)
+    kernels = targets.device_code(executable, resolved)
+    progress("linking")
+    platform = targets.platform_of(resolved, lowered.host_inputs)
+    return model_of(
+        Artefact(lowered.signature, platform, link(executable), lowered.weights, kernels)
+    )
+
+
+class Lowered(NamedTuple):
+    mod: tvm.IRModule
+    signature: Signature
+    weights: list[np.ndarray]
+    host_inputs: list[str]
+
+
+def lower(
+    mod: tvm.IRModule,
+    target: Target,
+    memory_limit: int = pipeline.DEFAULT_MEMORY_LIMIT,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Lowered:
+    """The tuned pipeline, with the large constants taken out half way."""
     signature = signature_of(mod)
     threads.prepare()  # before constant folding makes a smaller pool
-    with resolved:
+    with target:
         progress("optimising")
         mod, weights = model_interface(pipeline.optimize()(mod), signature.unused)
         progress("writing kernels")
-        mod = pipeline.lower(memory_limit)(pipeline.write_kernels()(mod))
-    progress("generating code")
-    executable = relax.build(mod, resolved, relax_pipeline=None, exec_mode="compiled")
-    progress("linking")
-    return Model(Artefact(signature, targets.platform_of(resolved), _link(executable), weights))
+        mod = pipeline.write_kernels()(mod)
+        host_inputs = size_parameters(mod["main"])
+        return Lowered(pipeline.lower(memory_limit)(mod), signature, weights, host_inputs)
+
+
+def generate(mod: tvm.IRModule, target: Target) -> Any:
+    # Compiled calls halve the cost of a small request. Beside a kernel launch they gain nothing.
+    mode = "compiled" if target.kind.name == "llvm" else "bytecode"
+    # With a driver present TVM would compile the CUDA source its own way, and without one not.
+    os.environ[_KEEP_CUDA_SOURCE] = "1"
+    try:
+        return relax.build(mod, target, relax_pipeline=None, exec_mode=mode)
+    finally:
+        os.environ.pop(_KEEP_CUDA_SOURCE, None)
 
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:
@@ -84,7 +123,7 @@ def signature_of(mod: tvm.IRModule) -> Signature:
     )
 
 
-def _link(executable: Any) -> bytes:
+def link(executable: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.so")
         try:

@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from . import __version__, timing
+from .comparison import compare
 from .errors import Error
 from .runtime import artefact
 from .runtime.input_files import read_inputs, write_outputs
@@ -97,7 +98,9 @@ def _parser() -> argparse.ArgumentParser:
         if imports:
             repeated: dict[str, Any] = {"action": "append", "metavar": "TENSOR"}
             sub.add_argument(
-                "--target", default="llvm", help="llvm (this machine) or a full TVM target"
+                "--target",
+                default="llvm",
+                help="llvm, cuda, a GPU such as sm_90, or a full TVM target",
             )
             sub.add_argument("--signature", help="which signature to compile")
             sub.add_argument("--input-tensor", help="cut the graph at this input", **repeated)
@@ -239,8 +242,6 @@ def _reference(options: argparse.Namespace, model: Model) -> Any:
 
 
 def _agrees(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]) -> bool:
-    from .reference import compare
-
     verdicts = {name: compare(ours[name], theirs[name]) for name in ours}
     for name, (matches, detail) in verdicts.items():
         print(f"{name!r} {'matches' if matches else 'DIFFERS from'} TensorFlow: {detail}")

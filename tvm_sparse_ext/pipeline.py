@@ -6,6 +6,7 @@ from tvm.relax import transform as stock
 
 from . import transform
 from .kernels import dense
+from .op.kernel_calls import call_kernel, scheduled_later
 from .relax_utils import fields
 from .transform.lower_calls import DEFAULT_MEMORY_LIMIT
 
@@ -36,16 +37,25 @@ def optimize() -> tvm.transform.Pass:
     return tvm.transform.Sequential(passes, name="tvm_sparse.optimize")
 
 
-def write_kernels() -> tvm.transform.Pass:
-    """From operators to calls of scheduled kernels."""
+@tvm.transform.module_pass(opt_level=0, name="Legalize")
+def _legalize(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     # A reshape stays a view, and `after` a barrier that keeps checks alive and in order.
     kept = ["relax.reshape", "relax.sparse.after"]
     passes = [
-        relax.backend.DispatchSortScan(),
         stock.LegalizeOps({"relax.concat": _concat}, [*kept, "relax.sparse.check_sizes"]),
         transform.ForwardAliases(),
         transform.MergeChecks(),
         stock.LegalizeOps(skip_ops=kept),
+    ]
+    with scheduled_later():
+        return tvm.transform.Sequential(passes)(mod)
+
+
+def write_kernels() -> tvm.transform.Pass:
+    """From operators to calls of scheduled kernels."""
+    passes = [
+        relax.backend.DispatchSortScan(),
+        _legalize,
         stock.AnnotateTIROpPattern(),
         stock.FuseOps(),
         stock.FuseTIR(),
@@ -81,4 +91,4 @@ def get_pipeline(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass
 def _concat(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     parts = call.args[0]
     tensors = parts.fields if isinstance(parts, relax.Tuple) else fields(bb, parts)
-    return bb.call_te(dense.concat, list(tensors), int(call.attrs.axis) % call.ty.ndim)
+    return call_kernel(bb, dense.concat, list(tensors), int(call.attrs.axis) % call.ty.ndim)

@@ -12,6 +12,9 @@ from tvm import relax
 from .signature import TensorSpec
 from .tir_utils import Dim, Expr, as_expr, dtype_of, plain, static, symbol
 
+_ALIGNMENT = 64  # what stock kernels assume
+_LARGE_BYTES = 1 << 22
+
 
 def tensor_type(shape: Sequence[Dim], dtype: str) -> relax.TensorType:
     return relax.TensorType(shape_expr(shape), dtype)
@@ -34,7 +37,13 @@ def shape_of(value: Expr) -> list[Dim]:
 
 
 def constant(array: np.ndarray) -> Expr:
-    return relax.const(tvm.runtime.tensor(np.require(array, requirements="C")))
+    if array.nbytes < _LARGE_BYTES or array.dtype.isbuiltin != 1:
+        return relax.const(tvm.runtime.tensor(np.require(array, requirements="C")))
+    # NumPy asks for huge pages and TVM does not, which matters to lookups in a large table.
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    aligned = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    aligned[...] = array
+    return relax.const(tvm.runtime.from_dlpack(aligned))
 
 
 def is_constant(value: Expr) -> bool:

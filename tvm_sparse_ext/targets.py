@@ -1,14 +1,20 @@
 """Compilation targets."""
 
+import re
+import shutil
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
+from tvm.support import nvcc
 from tvm.target import Target, codegen
 
 from .errors import Error
 from .runtime import host
 from .runtime.artefact import Platform
 from .runtime.tvm_runtime import tvm_version
+
+OLDEST_GPU = "sm_75"
 
 
 def host_target() -> Target:
@@ -23,20 +29,57 @@ def host_target() -> Target:
 def resolve(target: Any) -> Target:
     if isinstance(target, str) and target == "llvm":
         return host_target()
+    if isinstance(target, str) and target == "cuda":
+        target = {"kind": "cuda", "arch": _local_architecture()}
+    elif isinstance(target, str) and re.fullmatch(r"sm_\d+\w?", target):
+        target = {"kind": "cuda", "arch": target}
     try:
         resolved = Target(target)
     except (ValueError, TypeError, RuntimeError, tvm.error.InternalError) as error:
         reason = str(error).strip().splitlines()[0]
         raise Error(f"{target!r} is not a TVM target: {reason}") from None
-    if resolved.kind.name != "llvm":
-        raise Error(f"the target must be llvm, not {resolved.kind.name}")
+    if resolved.kind.name not in ("llvm", "cuda"):
+        raise Error(f"the target must be llvm or cuda, not {resolved.kind.name}")
+    if resolved.kind.name == "cuda" and resolved.host is None:
+        return resolved.with_host(Target("llvm"))  # host code only launches, so any CPU will do
     return resolved
 
 
-def platform_of(target: Target) -> Platform:
+def _local_architecture() -> str:
+    """That of this machine's GPU, or else the oldest supported, whose code runs on later ones."""
+    device = tvm.cuda()
+    return f"sm_{device.compute_version.replace('.', '')}" if device.exist else OLDEST_GPU
+
+
+def device_code(executable: Any, target: Target) -> bytes:
+    """The CUDA kernels of an executable, compiled for its GPU and as PTX for later ones."""
+    modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
+    if not modules:
+        return b""
+    if shutil.which("nvcc") is None:
+        raise Error("compiling for cuda needs nvcc on the PATH")
+    number = str(target.attrs["arch"]).removeprefix("sm_")
+    codes = ["-gencode", f"arch=compute_{number},code=[sm_{number},compute_{number}]"]
+    try:
+        with target:
+            return bytes(
+                nvcc.compile_cuda(modules[0].inspect_source(), "fatbin", codes, compiler="nvcc")
+            )
+    except RuntimeError as error:
+        raise Error(
+            f"nvcc failed: {str(error).rpartition('Compilation error:')[2].strip()}"
+        ) from None
+
+
+def platform_of(target: Target, host_inputs: Sequence[str] = ()) -> Platform:
     cpu = target.host or target
     triple = cpu.attrs.get("mtriple") or codegen.llvm_get_system_triple()
     features = host.optional_features(map(str, codegen.llvm_get_cpu_features(cpu)))
     return Platform(
-        str(target), "cpu", host.architecture(triple.split("-")[0]), features, tvm_version()
+        str(target),
+        "cuda" if target.kind.name == "cuda" else "cpu",
+        host.architecture(triple.split("-")[0]),
+        features,
+        tvm_version(),
+        list(host_inputs),
     )

@@ -220,3 +220,8 @@ def unsigned_where(value: Expr, is_size: Callable[[Expr], bool]) -> Expr:
 
 def is_expr(value: object) -> bool:
     return isinstance(value, tvm.ir.Expr)
+
+
+def bit_length(value: Dim) -> Expr:
+    """Of an int64 taken as unsigned, and 1 for zero."""
+    return 64 - tirx.clz(as_expr(value) | 1).astype("int64")

@@ -1,5 +1,6 @@
 """Compiles a model in one of the ways that users do, and compares it with TensorFlow."""
 
+import emulation
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +11,10 @@ import tvm_sparse_ext as tse
 from tvm_sparse_ext.api import signature_of
 from tvm_sparse_ext.runtime import threads
 
-TARGETS = ["llvm"]
+REAL_CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")
+)
+TARGETS = ["llvm", "emulated cuda", REAL_CUDA]
 TENSORFLOW_ERRORS = (
     tf.errors.InvalidArgumentError,
     tf.errors.InternalError,
@@ -22,8 +26,11 @@ TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.
 def stock(mod, target="llvm", **options):
     """The module under stock `relax.build` and the VM, called like a `tse.Model`."""
     threads.prepare()
-    device = tvm.device_from_target(target)
-    main = relax.VirtualMachine(relax.build(mod, target, **options), device)["main"]
+    return on_the_vm(relax.build(mod, target, **options), mod, tvm.device_from_target(target))
+
+
+def on_the_vm(executable, mod, device):
+    main = relax.VirtualMachine(executable, device)["main"]
     signature = signature_of(mod)
 
     def run(inputs):
@@ -36,7 +43,13 @@ def stock(mod, target="llvm", **options):
     return run
 
 
-BUILDS = {"stock": stock, "tuned": tse.compile}
+def tuned(source, target="llvm", **options):
+    if target == "emulated cuda":
+        return emulation.in_both_orders(emulation.emulated_model(source, **options))
+    return tse.compile(source, target, **options)
+
+
+BUILDS = {"stock": stock, "tuned": tuned}
 
 
 def assert_close(actual, expected):

@@ -5,7 +5,7 @@ import functools
 import pytest
 from cases import CASES
 from cases.table import Bad, Fixed
-from harness import BUILDS, TARGETS, assert_agrees, named, oracle, trace
+from harness import BUILDS, REAL_CUDA, assert_agrees, named, oracle, trace
 
 import tvm_sparse_ext as tse
 
@@ -41,10 +41,19 @@ def imported(name, shapes, dtypes):
     return tse.from_tensorflow(function, shape={f"x{i}": shape for i, shape in enumerate(shapes)})
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    ("shapes", "build"), [("dynamic", "stock"), ("dynamic", "tuned"), ("static", "tuned")]
-)
+WAYS = [
+    ("dynamic", "stock", "llvm"),
+    ("static", "tuned", "llvm"),
+    ("dynamic", "tuned", "llvm"),
+    ("dynamic", "tuned", "emulated cuda"),
+    *(
+        pytest.param(shapes, "tuned", "cuda", marks=REAL_CUDA.marks)
+        for shapes in ("static", "dynamic")
+    ),
+]
+
+
+@pytest.mark.parametrize(("shapes", "build", "target"), WAYS)
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, shapes, build, target):
     @functools.cache

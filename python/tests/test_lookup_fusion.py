@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from cases.table import DEEP, LARGE, changed, coo, integers, normal, shuffled
-from harness import TARGETS, assert_agrees, named, operators_in, oracle, stock, to_tflite, trace
+from harness import (
+    TARGETS,
+    assert_agrees,
+    named,
+    operators_in,
+    oracle,
+    stock,
+    to_tflite,
+    trace,
+    tuned,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -102,7 +112,7 @@ def imported(name):
 
 @functools.cache
 def builds(name, target):
-    return [tse.compile(imported(name), target), *[stock(imported(name))][: target == "llvm"]]
+    return [tuned(imported(name), target), *[stock(imported(name))][: target == "llvm"]]
 
 
 def optimized(mod):
@@ -217,7 +227,7 @@ def dense_ids(ids):
 def dense_model(target):
     mod = tse.from_tensorflow(trace(dense_ids, ([None, None], "int32")))
     assert not UNFUSED.intersection(optimized(mod))
-    return tse.compile(mod, target)
+    return tuned(mod, target)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import TARGETS, assert_close, assert_outputs, operators_in, stock, to_tflite
+from harness import TARGETS, assert_close, assert_outputs, operators_in, stock, to_tflite, tuned
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import targets
@@ -23,7 +23,7 @@ def assert_workload_matches(run, signature, folder, workload):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(exported, name, target):
     folder, workload = exported(name)
-    model = tse.compile(folder, target)
+    model = tuned(folder, target)
     assert_workload_matches(model, model.signature, folder, workload)
 
 

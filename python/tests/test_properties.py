@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from cases import core
-from harness import TARGETS, assert_agrees, named, oracle, trace
+from harness import TARGETS, assert_agrees, named, oracle, trace, tuned
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-
-import tvm_sparse_ext as tse
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 INDICES, VECTOR, SCALAR = ([None, 2], "int64"), ([None], "int64"), ([], "int64")
@@ -20,9 +18,7 @@ INDICES, VECTOR, SCALAR = ([None, 2], "int64"), ([None], "int64"), ([], "int64")
 @functools.cache
 def compiled(function, target, *specs):
     concrete = trace(function, *((None, dtype) for _, dtype in specs))
-    return tse.compile(
-        concrete, target, shape={f"x{i}": shape for i, (shape, _) in enumerate(specs)}
-    )
+    return tuned(concrete, target, shape={f"x{i}": shape for i, (shape, _) in enumerate(specs)})
 
 
 def check(function, target, specs, *inputs):

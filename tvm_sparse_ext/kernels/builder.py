@@ -56,9 +56,8 @@ class Builder:
 
     def __init__(self, node: str = "") -> None:
         self.node = node
-        self.local_scope = "global"
         self._scopes: list[list[tirx.Stmt]] = [[]]
-        self._workspaces: list[list[Expr]] = [[]]
+        self._workspaces: list[list[list[Expr]]] = [[]]
 
     def finish(self) -> tirx.Stmt:
         return self._close()
@@ -88,19 +87,22 @@ class Builder:
         # On a CPU, TVM takes anything larger, and anything of scope "local", from the heap.
         if int(product(shape)) * tvm.DataType(dtype).itemsize >= _STACK_BYTES:
             return self.workspace(shape, dtype, name)
-        buffer = tirx.decl_buffer(shape, dtype, name, scope=self.local_scope, layout=None)
+        buffer = tirx.decl_buffer(shape, dtype, name, layout=None)
         self.emit(tirx.AllocBuffer(buffer))
         return buffer
 
-    def workspace(self, shape: Sequence[Dim], dtype: str, name: str = "scratch") -> Buffer:
+    def workspace(
+        self, shape: Sequence[Dim], dtype: str, name: str = "scratch", device: Sequence[Expr] = ()
+    ) -> Buffer:
         """An array that lasts until the enclosing scope ends or the kernel raises.
 
         TVM's own allocations leak when a kernel raises, and are hoisted above their sizes.
         """
         size = self.let(as_expr(product(shape)) * tvm.DataType(dtype).itemsize)
-        arguments = [_int32(1), _int32(0), size.astype("uint64"), _int32(1), _int32(8)]
+        device = device or [_int32(1), _int32(0)]
+        arguments = [*device, size.astype("uint64"), _int32(1), _int32(8)]
         pointer = self.let(tirx.call_extern("handle", "TVMBackendAllocWorkspace", *arguments))
-        self._workspaces[-1].append(pointer)
+        self._workspaces[-1].append([*device, pointer])
         return self.view(pointer, shape, dtype, name)
 
     def view(self, pointer: Expr, shape: Sequence[Dim], dtype: str, name: str = "view") -> Buffer:
@@ -174,7 +176,7 @@ class Builder:
                 self._format_numbers(parts, slots, used.get())
             kind, count = tvm.ir.StringImm(InvalidInputError.__name__), used.get().astype("int32")
             self.run(tirx.call_extern("void", _RAISE, kind, parts.data, count))
-            self._free([pointer for scope in self._workspaces for pointer in scope])
+            self._free([workspace for scope in self._workspaces for workspace in scope])
             self.run(tirx.tvm_throw_last_error())
 
     def run(self, call: Expr) -> None:
@@ -194,7 +196,7 @@ class Builder:
     def stack(self, shape: Sequence[int], dtype: str) -> Buffer:
         """An array on the host's stack. Unlike a `local`, its address may be passed on."""
         words = -(-int(product(shape)) * tvm.DataType(dtype).itemsize // 8)
-        return self.view(self.let(tirx.tvm_stack_alloca("shape", words)), shape, dtype)
+        return self.view(self.let(tirx.tvm_stack_alloca("shape", words)), shape, dtype, "host")
 
     def _format_numbers(self, parts: Buffer, slots: int, used: Expr) -> None:
         digits = self.stack([_LONGEST_NUMBER * slots], "uint8")
@@ -219,11 +221,9 @@ class Builder:
             self.store(parts, place.get(), self.address(digits.data) + start.get().astype("uint64"))
             place.add(2)
 
-    def _free(self, pointers: Sequence[Expr]) -> None:
-        for pointer in reversed(pointers):
-            self.run(
-                tirx.call_extern("int32", "TVMBackendFreeWorkspace", _int32(1), _int32(0), pointer)
-            )
+    def _free(self, workspaces: Sequence[Sequence[Expr]]) -> None:
+        for device_and_pointer in reversed(workspaces):
+            self.run(tirx.call_extern("int32", "TVMBackendFreeWorkspace", *device_and_pointer))
 
     @contextmanager
     def _scope(self, wrap: Callable[[tirx.Stmt], tirx.Stmt]) -> Iterator[None]:

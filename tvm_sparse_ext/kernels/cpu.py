@@ -11,6 +11,7 @@ from ..tir_utils import (
     Expr,
     all_of,
     as_expr,
+    bit_length,
     clamp,
     const,
     dtype_of,
@@ -41,11 +42,17 @@ _FIBONACCI = 0x9E3779B97F4A7C15 - 2**64
 
 
 class Cpu(Primitives):
+    sort_digit_bits = 8
+    sort_run = 8192
+
     def read(self, buffer: Buffer, *index: Dim) -> Expr:
         return self.let(tirx.BufferLoad(buffer, [as_expr(i) for i in index]))
 
     def fetch(self, buffer: Buffer) -> Buffer:
         return buffer
+
+    def publish(self, buffer: Buffer, fill: Callable[[Buffer], None]) -> None:
+        fill(buffer)
 
     def write(self, buffer: Buffer, index: Dim | Sequence[Dim], value: Dim) -> None:
         self.store(buffer, index, value)
@@ -153,10 +160,16 @@ class Cpu(Primitives):
             running.add(element)
         return running.get()
 
-    def total(self, count: Dim, value: Item) -> Expr:
+    def highest_bit(self, count: Dim, key: Item) -> Expr:
+        bits = self.cell(0)
+        with self.loop(0, count) as i:
+            bits.set(bits.get() | key(i))
+        return bit_length(bits.get())
+
+    def total(self, count: Dim, value: Item, emit: Callable[[Expr], None]) -> None:
         totals = self.local([CHUNKS], "int64")
         self.split(count, count, self._chunk_totals(value, totals))
-        return self._running_totals(self._chunks_used(count), totals)
+        emit(self._running_totals(self._chunks_used(count), totals))
 
     def scan(self, count: Dim, value: Item, emit: Callable[[Expr, Expr], None]) -> None:
         totals = self.local([CHUNKS], "int64")
@@ -220,7 +233,7 @@ class Cpu(Primitives):
         self.map([count], lambda i: self.store(ranks, i, ranks[i] + starts[key(i)]), cost=2)
 
     def first_occurrences(self, count: Dim, key: Item, firsts: Buffer) -> None:
-        shift = self.let(tirx.clz(maximum(count, 1)).astype("int64") - 1)  # under half full
+        shift = self.let(63 - bit_length(count))  # under half full
         size = self.let(const(1) << (64 - shift))
         slots = self.workspace([size], "int64")
         self.map([size], lambda slot: self.store(slots, slot, -1))
@@ -249,7 +262,9 @@ class Cpu(Primitives):
 
     def reduce_jobs(self, table: Buffer, kinds: Sequence[JobKind]) -> None:
         def work(kind: JobKind, job: Expr) -> Expr:
-            return self.let(_work(table[job, Job.ENTRIES], table[job, Job.SEGMENTS], kind.width))
+            return self.let(
+                _work(table[job, Job.ENTRIES] * kind.latency, table[job, Job.SEGMENTS], kind.width)
+            )
 
         running = self.cell(0)
         for kind in kinds:

@@ -41,7 +41,7 @@ from .primitives import Item, Job, JobKind, Primitives, Reduction
 from .stage import opaque
 
 _CACHED_TABLE_BYTES = 1 << 20
-_PREFETCH_BYTES = 4096  # how far ahead of the sum the loads run
+_PREFETCH_BYTES = 8192  # how far ahead of the sum the loads run
 _CACHE_LINE = 64
 
 
@@ -312,7 +312,7 @@ def _prefetch_row(
 ) -> None:
     per_line = _CACHE_LINE // tvm.DataType(kind.dtype).itemsize
     lines = -(-kind.width // per_line)
-    start = k.let(id_ahead(max(4, min(32, _PREFETCH_BYTES // _CACHE_LINE // lines))) * kind.width)
+    start = k.let(id_ahead(max(4, min(64, _PREFETCH_BYTES // _CACHE_LINE // lines))) * kind.width)
     straddles = [kind.width - 1] if kind.width % per_line and per_line % kind.width else []
     for offset in [*range(0, kind.width, per_line), *straddles]:
         k.prefetch(table, start + offset)
@@ -397,7 +397,10 @@ def _copy_sorted(
 
 def _run(k: Primitives, table: Buffer, kinds: Sequence[_Kind]) -> None:
     """`kinds` has one for each job, with equal kinds and equal layouts side by side."""
-    job_kinds = [JobKind(jobs, kind.width, _describe(k, kind)) for kind, jobs in _runs(kinds)]
+    job_kinds = [
+        JobKind(jobs, kind.width, 3 if kind.prefetch else 1, _describe(k, kind))
+        for kind, jobs in _runs(kinds)
+    ]
     layouts = [(layout, jobs) for layout, jobs in _runs([kind.layout for kind in kinds]) if layout]
     words = max(layout.copy_words for layout, _ in layouts)
     again, copied = k.cell(True), k.cell(-1)  # the entries to copy, or -1 before the first run

@@ -30,7 +30,7 @@ def group_rows(sparse_indices: te.Tensor, rows: Dim, node: str = "") -> list[te.
             k.sort(entries, row, rows, starts, ranks)
         with k.else_():
             k.segment_starts(entries, row, rows, starts)
-        k.write(sizes, 0, entries + k.count(rows, lambda r: _is_empty(starts, r)))
+        k.count(rows, lambda r: _is_empty(starts, r), sizes, plus=entries)
         k.write(sizes, 1, (unsorted >= entries).astype("int64"))
 
     outputs = [([2], "int64"), ([rows + 1], "int64"), ([entries], "int64")]

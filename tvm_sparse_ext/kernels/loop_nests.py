@@ -29,6 +29,8 @@ from .cpu import Cpu
 from .primitives import Primitives
 from .stage import primitives_for_target
 
+SCHEDULED = "tirx.is_scheduled"
+
 _LANES = 16  # partial results that a long reduction keeps side by side
 _TILE = 256
 _REDUCTION_AXIS = 2
@@ -89,7 +91,7 @@ def reschedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
         return function
     k = primitives_for_target()
     _Writer(k, stages, set(function.params)).write()
-    return kernel_with_body(function, k.finish())
+    return kernel_with_body(function, k.finish()).with_attr(SCHEDULED, True)
 
 
 def _calls(value: Expr) -> list[str]:

@@ -12,7 +12,7 @@ from enum import IntEnum
 
 from tvm import tirx
 
-from ..tir_utils import Buffer, Dim, Expr, select
+from ..tir_utils import Buffer, Dim, Expr, minimum, select
 from .builder import Builder
 
 Item = Callable[[Expr], Expr]
@@ -50,12 +50,18 @@ class JobKind:
 
     jobs: range
     width: int
+    #: How much dearer an entry is than one whose row is in the cache.
+    latency: int
     #: (table, job) -> (the segment of an entry, the reduction)
     describe: Callable[[Buffer, Expr], tuple[Item, Reduction]]
 
 
 class Primitives(Builder, ABC):
     """A `Builder` that also knows how one kind of device runs things in parallel."""
+
+    #: For `sorted_order`: the bits that one pass sorts by, and the keys that one thread takes.
+    sort_digit_bits: int
+    sort_run: int
 
     @abstractmethod
     def read(self, buffer: Buffer, *index: Dim) -> Expr:
@@ -64,6 +70,10 @@ class Primitives(Builder, ABC):
     @abstractmethod
     def fetch(self, buffer: Buffer) -> Buffer:
         """A small tensor, on the host."""
+
+    @abstractmethod
+    def publish(self, buffer: Buffer, fill: Callable[[Buffer], None]) -> None:
+        """Sets a small tensor to what `fill` stores, on the host, in the array that it is given."""
 
     @abstractmethod
     def write(self, buffer: Buffer, index: Dim | Sequence[Dim], value: Dim) -> None:
@@ -82,8 +92,12 @@ class Primitives(Builder, ABC):
         """For each predicate, the first position where it holds, or `count`."""
 
     @abstractmethod
-    def total(self, count: Dim, value: Item) -> Expr:
-        """The sum of int64 values, on the host."""
+    def total(self, count: Dim, value: Item, emit: Callable[[Expr], None]) -> None:
+        """Calls `emit` once, on the device, with the sum of int64 values."""
+
+    @abstractmethod
+    def highest_bit(self, count: Dim, key: Item) -> Expr:
+        """The bits that it takes to tell all the int64 keys apart, on the host."""
 
     @abstractmethod
     def scan(self, count: Dim, value: Item, emit: Callable[[Expr, Expr], None]) -> None:
@@ -128,8 +142,59 @@ class Primitives(Builder, ABC):
         self.map(output.shape, lambda place: self.store(output, place, default(place)))
         self.map([count], lambda i: self.store(output, target(i), value(i)))
 
-    def count(self, count: Dim, predicate: Item) -> Expr:
-        return self.total(count, lambda i: predicate(i).astype("int64"))
+    def count(self, count: Dim, predicate: Item, size: Buffer, plus: Dim = 0) -> None:
+        """Sets `size[0]` to the number of positions where the predicate holds, plus `plus`."""
+        self.total(
+            count, lambda i: predicate(i).astype("int64"), lambda n: self.store(size, 0, n + plus)
+        )
+
+    def sorted_order(self, count: Dim, key: Item, bits: Expr) -> tuple[Buffer, Buffer]:
+        """A stable radix sort by the low `bits` of int64 keys, taken as unsigned. Returns the
+        positions in sorted order, and their keys."""
+        digit_bits, run_length = self.sort_digit_bits, self.sort_run
+        digits, runs = 1 << digit_bits, self.let((count + run_length - 1) // run_length)
+        passes = self.let((bits + digit_bits - 1) // digit_bits)
+        # Two halves, read and written in turn so that the last pass writes the first.
+        order, keys = (self.scratch([2 * count], "int64") for _ in range(2))
+        counts, cursors = (self.scratch([digits * runs], "int64") for _ in range(2))
+        first = self.let((passes & 1) * count)
+
+        def start_with(i: Expr) -> None:
+            self.store(order, first + i, i)
+            self.store(keys, first + i, key(i))
+
+        self.map([count], start_with)
+        with self.loop(0, passes) as step:
+            source = self.let(((passes - step) & 1) * count)
+            target, shift = self.let(count - source), self.let(step * digit_bits)
+
+            def each_key(run: Expr, start: Item, visit: Callable[[Expr, Expr], None]) -> Buffer:
+                tally = self.local([digits], "int64")
+                with self.loop(0, digits) as digit:
+                    self.store(tally, digit, start(digit))
+                with self.loop(run * run_length, minimum((run + 1) * run_length, count)) as i:
+                    digit = self.let((keys[source + i] >> shift) & (digits - 1))
+                    so_far = self.let(tally[digit])
+                    visit(source + i, target + so_far)
+                    self.store(tally, digit, so_far + 1)
+                return tally
+
+            def count_digits(run: Expr) -> None:
+                tally = each_key(run, lambda _: tirx.const(0, "int64"), lambda *_: None)
+                with self.loop(0, digits) as digit:
+                    self.store(counts, digit * runs + run, tally[digit])
+
+            def move(old: Expr, new: Expr) -> None:
+                self.store(order, new, order[old])
+                self.store(keys, new, keys[old])
+
+            def move_run(run: Expr) -> None:
+                each_key(run, lambda digit: cursors[digit * runs + run], move)
+
+            self.map([runs], count_digits, cost=run_length)
+            self.scan(digits * runs, counts.__getitem__, lambda i, s: self.store(cursors, i, s))
+            self.map([runs], move_run, cost=4 * run_length)
+        return order, keys
 
     def compact(self, count: Dim, keep: Item, emit: Callable[[Expr, Expr], None]) -> None:
         """Calls `emit(position, number kept before it)` for each position that is kept."""

@@ -26,7 +26,7 @@ def _is_set(value: Expr) -> Expr:
 def count_nonzero(data: te.Tensor) -> te.Tensor:
     def body(k: Primitives, data: Buffer, size: Buffer) -> None:
         flat = k.flat(data)
-        k.write(size, 0, k.count(product(data.shape), lambda i: _is_set(flat[i])))
+        k.count(product(data.shape), lambda i: _is_set(flat[i]), size)
 
     return opaque("count_nonzero", [data], [([1], "int64")], body)[0]
 
@@ -51,7 +51,7 @@ def _identity_key(value: Expr) -> Expr:
     if not is_float(dtype):
         return value.astype("int64")
     width = tvm.DataType(dtype).bits
-    bits = tirx.reinterpret(f"uint{width}", value).astype("int64")
+    bits = tirx.reinterpret(f"int{width}", value).astype("int64")
     # TensorFlow merges the two zeros in 32 and 64 bits only.
     return select(_is_set(value), bits, 0) if width >= 32 else bits
 
@@ -64,7 +64,7 @@ def first_occurrences(data: te.Tensor) -> list[te.Tensor]:
         k.first_occurrences(count, lambda i: _identity_key(data[i]), firsts)
         if is_float(str(data.dtype)):  # each NaN is distinct
             k.map([count], lambda i: k.store(firsts, i, select(is_nan(data[i]), i, firsts[i])))
-        k.write(size, 0, k.count(count, lambda i: equal(firsts[i], i)))
+        k.count(count, lambda i: equal(firsts[i], i), size)
 
     return opaque("first_occurrences", [data], [([1], "int64"), ([count], "int64")], body)
 

@@ -10,6 +10,7 @@ from ..tir_utils import (
     all_of,
     any_of,
     as_expr,
+    bit_length,
     clamp,
     const,
     equal,
@@ -44,33 +45,36 @@ def reshape_plan(
 
     def body(k: Primitives, prev: Buffer, new: Buffer, shape: Buffer, plan: Buffer) -> None:
         prev, new = k.fetch(prev), k.fetch(new)
+        k.publish(plan, lambda host: make_plan(k, prev, new, host))
+        k.map([new_rank], lambda axis: k.store(shape, axis, plan[1 + prev_rank + axis]))
+
+    def make_plan(k: Primitives, prev: Buffer, new: Buffer, plan: Buffer) -> None:
         k.require(equal(width, prev_rank), "indices of width ", width, " for rank ", prev_rank)
         elements = k.cell(1)
         with k.loop(0, prev_rank) as axis:
             size = k.let(prev[axis])
             _multiply(k, elements, size, axis, "the shape")
-            k.write(plan, 1 + axis, size)
+            k.store(plan, 1 + axis, size)
         inferred = _infer_size(k, new, elements.get())
         unchanged = k.cell(equal(prev_rank, new_rank))
         with k.loop(0, new_rank) as axis:
             size = k.let(select(equal(new[axis], -1), inferred, new[axis]))
-            k.write(shape, axis, size)
-            k.write(plan, 1 + prev_rank + axis, size)
-            k.write(plan, 1 + prev_rank + new_rank + axis, _reciprocal(size))
+            k.store(plan, 1 + prev_rank + axis, size)
+            k.store(plan, 1 + prev_rank + new_rank + axis, _reciprocal(size))
             with k.if_(unchanged.get()):
                 unchanged.set(equal(size, prev[axis]))
         k.require(
             any_of(unchanged.get(), equal(entries, 0), elements.get() > 0),
             *("a shape with no elements cannot hold ", entries, " entries"),
         )
-        k.write(plan, 0, unchanged.get().astype("int64"))
+        k.store(plan, 0, unchanged.get().astype("int64"))
 
     outputs = [([new_rank], "int64"), ([1 + prev_rank + 2 * new_rank], "int64")]
     return opaque("reshape_plan", [prev_shape, new_shape], outputs, body, node)
 
 
 def _shift(divisor: Expr) -> Expr:
-    return _SMALL_BITS + 64 - tirx.clz(clamp(divisor, 2, 1 << _SMALL_BITS) - 1).astype("int64")
+    return _SMALL_BITS + bit_length(clamp(divisor, 2, 1 << _SMALL_BITS) - 1)
 
 
 def _reciprocal(divisor: Expr) -> Expr:

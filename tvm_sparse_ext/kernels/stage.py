@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from tvm import te, tirx, topi
+from tvm.target import Target
 
 from ..tir_utils import Buffer, Dim, Expr, as_expr, tensor_buffer
 from .cpu import Cpu
+from .gpu import Gpu
 from .primitives import Primitives
 
 Output = tuple[Sequence[Dim], str]
@@ -21,8 +23,14 @@ def injective(name: str, shape: Sequence[Dim], element: Callable[..., Expr]) -> 
     return te.compute(dims, lambda *i: element(*i), name=name, tag=topi.tag.INJECTIVE)
 
 
+def on_gpu() -> bool:
+    """As in TOPI, kernels are written for the current target, and for a CPU without one."""
+    target = Target.current(allow_none=True)
+    return target is not None and "gpu" in target.keys
+
+
 def primitives_for_target(node: str = "") -> Primitives:
-    return Cpu(node)
+    return (Gpu if on_gpu() else Cpu)(node)
 
 
 def opaque(

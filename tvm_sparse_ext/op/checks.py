@@ -23,6 +23,7 @@ from ..tir_utils import (
     static,
 )
 from .definition import Operator
+from .kernel_calls import call_kernel
 from .operands import tensor_shape
 
 CHECK_SIZES = Operator("check_sizes")
@@ -59,7 +60,7 @@ def _legalize_check_sizes(
         ]
         return kernels.check_sizes(list(map(Requirement, conditions, messages)))
 
-    return bb.call_te(check, list(conditions), [list(group) for group in numbers])
+    return call_kernel(bb, check, list(conditions), [list(group) for group in numbers])
 
 
 @CHECK_ALL.builder
@@ -76,7 +77,7 @@ def _check_all_type(conditions: Expr, message: str) -> relax.TensorType:
 
 @CHECK_ALL.legalization
 def _legalize_check_all(bb: relax.BlockBuilder, conditions: Expr, message: str) -> Expr:
-    return bb.call_te(kernels.check_all, conditions, message)
+    return call_kernel(bb, kernels.check_all, conditions, message)
 
 
 @AFTER.builder

@@ -18,7 +18,6 @@ SCRIPT_NAMESPACE = types.SimpleNamespace()
 """`R.sparse` in TVMScript."""
 tvm.relax.script.parser.sparse = SCRIPT_NAMESPACE
 
-_INJECTIVE = 2  # kInjective
 _OPERATORS: dict[str, "Operator"] = {}
 
 
@@ -146,11 +145,3 @@ def _show(operand: Expr) -> str:
     shape = known_shape(ty) or ["?"] * ty.ndim if ty.ndim >= 0 else ["..."]
     kind = "shape" if isinstance(ty, relax.ShapeType) else ty.dtype and ty.dtype.dtype
     return f"{kind}[{', '.join(map(str, shape))}]"
-
-
-def call_injective(
-    bb: relax.BlockBuilder, compute: Callable[..., Any], *operands: Any, **options: Any
-) -> Expr:
-    """`bb.call_te` for one injective stage. FuseOps ignores TE's tag, and TVM's own analysis takes
-    a stage for opaque as soon as one of its indices mentions a symbolic size."""
-    return bb.call_te(compute, *operands, primfunc_attrs={"op_pattern": _INJECTIVE}, **options)

@@ -10,6 +10,7 @@ from ..kernels.scalar import FUNCTIONS, result_dtype
 from ..relax_utils import shape_of, tensor_type
 from ..tir_utils import Dim, Expr, dtype_of, same, static
 from .definition import Operator
+from .kernel_calls import call_kernel
 from .operands import expect, tensor_shape
 
 ELEMENTWISE = Operator("elementwise")
@@ -42,7 +43,7 @@ def _elementwise_type(*operands: Expr, function: str) -> Any:
 @ELEMENTWISE.legalization
 def _legalize_elementwise(bb: relax.BlockBuilder, *operands: Expr, function: str) -> Expr:
     shape = _common_shape(operands)
-    return bb.call_te(kernels.elementwise, function, operands, shape, primfunc_name_hint=function)
+    return call_kernel(bb, kernels.elementwise, function, operands, shape, name=function)
 
 
 @REDUCE.builder
@@ -64,4 +65,4 @@ def _reduce_type(data: Expr, combiner: str, axes: Sequence[int]) -> Any:
 def _legalize_reduce(
     bb: relax.BlockBuilder, data: Expr, combiner: str, axes: Sequence[int]
 ) -> Expr:
-    return bb.call_te(kernels.reduce, data, combiner, axes, primfunc_name_hint=combiner)
+    return call_kernel(bb, kernels.reduce, data, combiner, axes, name=combiner)

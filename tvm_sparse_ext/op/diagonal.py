@@ -12,7 +12,8 @@ from ..kernels.messages import Requirement
 from ..relax_utils import shape_of
 from ..tir_utils import Dim, Expr, describe, dtype_of, is_false, simplify
 from .checks import equal_shapes, require
-from .definition import Operator, call_injective
+from .definition import Operator
+from .kernel_calls import call_kernel
 from .operands import expect, expect_equal, tensor_shape
 
 MATRIX_SET_DIAG = Operator("matrix_set_diag")
@@ -89,4 +90,4 @@ def _legalize(
     packed = equal_shapes("diagonal", shape_of(diagonal), packed_shape(shape_of(data), band))
     # The check hangs on the small operand, so that `data` still fuses with what makes it.
     diagonal = require(bb, diagonal, [band_fits(band), packed], node)
-    return call_injective(bb, kernels.matrix_set_diag, data, diagonal, k, align)
+    return call_kernel(bb, kernels.matrix_set_diag, data, diagonal, k, align)

@@ -13,6 +13,7 @@ from ..kernels.embedding_bag import Lookup, Pooling
 from ..relax_utils import attributes_of, shape_of, tensor_type
 from ..tir_utils import Dim, Expr, dtype_of, plain, product, static
 from .definition import Operator
+from .kernel_calls import call_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape
 
 EMBEDDING_BAGS = Operator("embedding_bags")
@@ -116,4 +117,4 @@ def _legalize(bb: relax.BlockBuilder, *operands: Expr, layout: str) -> Expr:
     def embedding_bags(*tensors: Any) -> list[te.Tensor]:
         return kernels.embedding_bags([(b.count, b.columns) for b in _decode(tensors, layout)])
 
-    return bb.call_te(embedding_bags, *operands)
+    return call_kernel(bb, embedding_bags, *operands)

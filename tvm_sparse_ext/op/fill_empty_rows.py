@@ -12,6 +12,7 @@ from ..relax_utils import fields, shape_of, tensor_type
 from ..tir_utils import Dim, Expr, as_expr, dtype_of, is_expr, static, symbol
 from .checks import equal_shapes, require, valid_shape, with_sizes
 from .definition import Operator
+from .kernel_calls import emit_kernel
 from .operands import (
     as_shape,
     as_tensor,
@@ -89,13 +90,13 @@ def _legalize(
     indices, [rows, *_] = with_sizes(bb, indices, _with_rows(bb, dense_shape, rank, node), "rows")
     requirements = _requirements(indices, values, rank, rows)
     indices = bb.match_cast(require(bb, indices, requirements, node), tensor_type(shape, "int64"))
-    sizes, starts, ranks = fields(bb, bb.emit_te(kernels.group_rows, indices, rows, node))
+    sizes, starts, ranks = fields(bb, emit_kernel(bb, kernels.group_rows, indices, rows, node))
     ranks, [total, was_sorted] = with_sizes(bb, ranks, sizes, "filled")
-    filled = bb.emit_te(
-        kernels.fill_rows, indices, values, default, starts, ranks, total, was_sorted
+    filled = emit_kernel(
+        bb, kernels.fill_rows, indices, values, default, starts, ranks, total, was_sorted
     )
     new_indices, new_values, reverse_map = fields(bb, filled)
-    indicator = bb.emit_te(kernels.empty_row_indicator, starts, rows)
+    indicator = emit_kernel(bb, kernels.empty_row_indicator, starts, rows)
     return relax.Tuple([new_indices, new_values, indicator, reverse_map])
 
 
@@ -104,7 +105,7 @@ def _with_rows(bb: relax.BlockBuilder, dense_shape: Expr, rank: Dim, node: str) 
     if static(rank) is None:
         has_rows = Requirement(as_expr(rank) > 0, ["dense_shape must not be empty"])
         dense_shape = require(bb, dense_shape, [has_rows], node)
-        dense_shape = bb.emit_te(indexing.window, dense_shape, [0], [1], [1])
+        dense_shape = emit_kernel(bb, indexing.window, dense_shape, [0], [1], [1])
     return dense_shape
 
 

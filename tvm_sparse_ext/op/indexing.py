@@ -11,7 +11,8 @@ from ..kernels import indexing as kernels
 from ..relax_utils import constant_array, is_constant, shape_of, tensor_type
 from ..tir_utils import Dim, Expr, all_of, as_expr, dtype_of, static
 from .checks import after, equal_shapes, require
-from .definition import Operator, call_injective
+from .definition import Operator
+from .kernel_calls import call_kernel, emit_kernel
 from .operands import INDEX_DTYPES, as_shape, expect, tensor_shape
 
 GATHER = Operator("gather")
@@ -51,7 +52,7 @@ def _legalize_gather(
     # TensorFlow checks nothing when the slices are empty.
     has_slices = all_of(*(as_expr(size) > 0 for size in shape[:axis] + shape[axis + 1 :]))
     indices = _checked(bb, indices, [shape[axis]], has_slices, node)
-    return call_injective(bb, kernels.gather, data, indices, axis, batch_dims)
+    return call_kernel(bb, kernels.gather, data, indices, axis, batch_dims)
 
 
 def _checked(
@@ -63,7 +64,9 @@ def _checked(
         known = constant_array(indices)
         if np.all((known >= 0) & (known < np.array(sizes))):
             return indices
-    return bb.emit(after(indices, bb.emit_te(checks.check_indices, indices, sizes, applies, node)))
+    return bb.emit(
+        after(indices, emit_kernel(bb, checks.check_indices, indices, sizes, applies, node))
+    )
 
 
 @GATHER_ND.builder
@@ -84,7 +87,7 @@ def _gather_nd_type(data: Expr, indices: Expr, node: str = "") -> Any:
 @GATHER_ND.legalization
 def _legalize_gather_nd(bb: relax.BlockBuilder, data: Expr, indices: Expr, node: str = "") -> Expr:
     sizes = shape_of(data)[: int(shape_of(indices)[-1])]
-    return call_injective(bb, kernels.gather_nd, data, _checked(bb, indices, sizes, all_of(), node))
+    return call_kernel(bb, kernels.gather_nd, data, _checked(bb, indices, sizes, all_of(), node))
 
 
 @WINDOW.builder
@@ -103,7 +106,7 @@ def _window_type(data: Expr, _begin: Expr, shape: Expr, strides: Sequence[int]) 
 def _legalize_window(
     bb: relax.BlockBuilder, data: Expr, begin: Expr, shape: Expr, strides: Sequence[int]
 ) -> Expr:
-    return call_injective(bb, kernels.window, data, list(begin), shape_of(shape), strides)
+    return call_kernel(bb, kernels.window, data, list(begin), shape_of(shape), strides)
 
 
 @BROADCAST.builder
@@ -127,12 +130,12 @@ def _repeated_type(data: Expr, shape: Expr) -> Any:
 
 @BROADCAST.legalization
 def _legalize_broadcast(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
-    return call_injective(bb, kernels.broadcast, data, shape_of(shape))
+    return call_kernel(bb, kernels.broadcast, data, shape_of(shape))
 
 
 @TILE.legalization
 def _legalize_tile(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
-    return call_injective(bb, kernels.tile, data, shape_of(shape))
+    return call_kernel(bb, kernels.tile, data, shape_of(shape))
 
 
 @FROM_SCALARS.builder
@@ -150,7 +153,7 @@ def _from_scalars_type(_values: Expr, shape: Sequence[int], dtype: str) -> Any:
 def _legalize_from_scalars(
     bb: relax.BlockBuilder, values: Expr, shape: Sequence[int], dtype: str
 ) -> Expr:
-    return bb.call_te(kernels.from_scalars, list(values), shape, dtype)
+    return call_kernel(bb, kernels.from_scalars, list(values), shape, dtype)
 
 
 @COPY.builder
@@ -166,4 +169,4 @@ def _copy_type(data: Expr) -> Any:
 
 @COPY.legalization
 def _legalize_copy(bb: relax.BlockBuilder, data: Expr) -> Expr:
-    return bb.call_te(kernels.broadcast, data, shape_of(data), primfunc_name_hint="copy")
+    return call_kernel(bb, kernels.broadcast, data, shape_of(data), name="copy")

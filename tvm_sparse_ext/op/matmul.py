@@ -7,7 +7,8 @@ from tvm import relax
 from ..kernels import matmul as kernels
 from ..relax_utils import tensor_type
 from ..tir_utils import Dim, Expr, dtype_of, same, same_shape, simplify
-from .definition import Operator, call_injective
+from .definition import Operator
+from .kernel_calls import call_kernel
 from .operands import expect, tensor_shape
 
 PACK_PANELS = Operator("pack_panels")
@@ -30,7 +31,7 @@ def _panels_type(matrix: Expr, width: int) -> Any:
 
 @PACK_PANELS.legalization
 def _legalize_panels(bb: relax.BlockBuilder, matrix: Expr, width: int) -> Expr:
-    return call_injective(bb, kernels.pack_panels, matrix, width)
+    return call_kernel(bb, kernels.pack_panels, matrix, width)
 
 
 @PACKED_MATMUL.builder
@@ -58,4 +59,4 @@ def _matmul_type(left: Expr, panels: Expr, columns: Expr, *bias: Expr, activatio
 
 @PACKED_MATMUL.legalization
 def _legalize_matmul(bb: relax.BlockBuilder, *operands: Expr, activation: str = "") -> Expr:
-    return bb.call_te(kernels.packed_matmul, *operands, activation=activation)
+    return call_kernel(bb, kernels.packed_matmul, *operands, activation=activation)

@@ -11,7 +11,8 @@ from ..kernels.messages import Requirement
 from ..relax_utils import fields, shape_of, tensor_type
 from ..tir_utils import Dim, Expr, all_of, any_of, as_expr, describe, equal, product, product_fits
 from .checks import equal_shapes
-from .definition import Operator, call_injective
+from .definition import Operator
+from .kernel_calls import emit_kernel
 from .operands import as_shape, expect_equal, shape_length, tensor_shape
 
 SPARSE_RESHAPE = Operator("sparse_reshape")
@@ -48,14 +49,12 @@ def _legalize(
 ) -> Expr:
     prev_shape, new_shape = _as_vector(bb, prev_shape), _as_vector(bb, new_shape)
     entries, width = shape_of(indices)
-    planned = bb.emit_te(kernels.reshape_plan, entries, width, prev_shape, new_shape, node)
+    planned = emit_kernel(bb, kernels.reshape_plan, entries, width, prev_shape, new_shape, node)
     shape, plan = fields(bb, planned)
     # The plan has checked the width, which the shape may know better than the indices do.
     if width is not shape_of(prev_shape)[0] and not isinstance(width, int):
         indices = bb.match_cast(indices, tensor_type([entries, shape_of(prev_shape)[0]], "int64"))
-    stage = kernels.reshape_indices, indices, plan, shape_of(new_shape)[0]
-    ranks_known = all(isinstance(shape_of(x)[0], int) for x in (prev_shape, new_shape))
-    reshaped = bb.emit(call_injective(bb, *stage) if ranks_known else bb.call_te(*stage))
+    reshaped = emit_kernel(bb, kernels.reshape_indices, indices, plan, shape_of(new_shape)[0])
     return relax.Tuple([reshaped, shape])
 
 
@@ -70,7 +69,7 @@ def countable(shape: Sequence[Dim]) -> Requirement:
 def _as_vector(bb: relax.BlockBuilder, shape: Expr) -> Expr:
     if not isinstance(shape.ty, relax.ShapeType):
         return shape
-    return bb.emit_te(indexing.from_scalars, shape_of(shape), [shape.ty.ndim], "int64")
+    return emit_kernel(bb, indexing.from_scalars, shape_of(shape), [shape.ty.ndim], "int64")
 
 
 def reshape_requirements(

@@ -9,6 +9,7 @@ from ..relax_utils import shape_of, tensor_type
 from ..tir_utils import Dim, Expr, dtype_of, is_float
 from .checks import equal_shapes, require, valid_shape
 from .definition import Operator
+from .kernel_calls import call_kernel
 from .operands import INDEX_DTYPES, expect, expect_equal, tensor_shape
 
 SEGMENT_COUNT = Operator("segment_count")
@@ -34,7 +35,7 @@ def _count_type(segment_ids: Expr, node: str = "") -> Any:
 
 @SEGMENT_COUNT.legalization
 def _legalize_count(bb: relax.BlockBuilder, segment_ids: Expr, node: str = "") -> Expr:
-    return bb.call_te(kernels.segment_count, segment_ids, node)
+    return call_kernel(bb, kernels.segment_count, segment_ids, node)
 
 
 @SEGMENT_REDUCE.builder
@@ -87,4 +88,4 @@ def _legalize_reduce(
         valid_shape([segments, *shape_of(data)[1:]]),
     ]
     ids = require(bb, ids, requirements, node)
-    return bb.call_te(kernels.segment_reduce, data, ids, segments, combiner, indices, node)
+    return call_kernel(bb, kernels.segment_reduce, data, ids, segments, combiner, indices, node)

@@ -9,6 +9,7 @@ from ..relax_utils import fields, tensor_type
 from ..tir_utils import Expr, dtype_of, symbol
 from .checks import with_sizes
 from .definition import Operator
+from .kernel_calls import call_kernel, emit_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape
 
 NONZERO = Operator("nonzero")
@@ -30,8 +31,8 @@ def _nonzero_type(data: Expr, node: str = "") -> Any:
 
 @NONZERO.legalization
 def _legalize_nonzero(bb: relax.BlockBuilder, data: Expr, node: str = "") -> Expr:
-    data, [count] = with_sizes(bb, data, bb.emit_te(kernels.count_nonzero, data), "found")
-    return bb.call_te(kernels.nonzero, data, count)
+    data, [count] = with_sizes(bb, data, emit_kernel(bb, kernels.count_nonzero, data), "found")
+    return call_kernel(bb, kernels.nonzero, data, count)
 
 
 @UNIQUE.builder
@@ -49,6 +50,6 @@ def _unique_type(data: Expr, index_dtype: str, node: str = "") -> list[Any]:
 
 @UNIQUE.legalization
 def _legalize_unique(bb: relax.BlockBuilder, data: Expr, index_dtype: str, node: str = "") -> Expr:
-    size, firsts = fields(bb, bb.emit_te(kernels.first_occurrences, data))
+    size, firsts = fields(bb, emit_kernel(bb, kernels.first_occurrences, data))
     firsts, [distinct] = with_sizes(bb, firsts, size, "distinct")
-    return bb.call_te(kernels.unique, data, firsts, distinct, index_dtype)
+    return call_kernel(bb, kernels.unique, data, firsts, distinct, index_dtype)

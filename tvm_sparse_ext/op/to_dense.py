@@ -9,6 +9,7 @@ from ..relax_utils import shape_of, tensor_type
 from ..tir_utils import Dim, Expr, dtype_of, is_expr, static
 from .checks import equal_shapes, require, valid_shape, with_sizes
 from .definition import Operator
+from .kernel_calls import call_kernel, emit_kernel
 from .operands import (
     INDEX_DTYPES,
     as_shape,
@@ -98,7 +99,7 @@ def _legalize(
         *(equal_shapes("sparse_values", [count], [entries]) for count in shape_of(values)),
         valid_shape(shape),
     ]
-    places = bb.emit_te(kernels.dense_places, require(bb, indices, requirements, node), shape)
-    return bb.call_te(
-        kernels.scatter_values, places, shape, values, default, validate_indices, node
+    places = emit_kernel(bb, kernels.dense_places, require(bb, indices, requirements, node), shape)
+    return call_kernel(
+        bb, kernels.scatter_values, places, shape, values, default, validate_indices, node
     )

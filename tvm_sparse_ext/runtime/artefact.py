@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 _ALIGNMENT = 64  # so that an embedding row touches no more cache lines than it must
-_DATA_FILE = re.compile(r"(library|weights)-[0-9a-f]{16}\.(so|bin)")
+_DATA_FILE = re.compile(r"(library|kernels|weights)-[0-9a-f]{16}\.(so|bin)")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Platform:
     architecture: str
     cpu_features: list[str]
     tvm_version: str
+    #: Inputs that hold only sizes, and so stay on the host.
+    host_inputs: list[str]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Artefact:
     platform: Platform
     library: bytes
     weights: list[np.ndarray]
+    #: The compiled CUDA kernels, whose source the library holds.
+    kernels: bytes = b""
 
 
 def save(artefact: Artefact, folder: Path) -> None:
@@ -85,7 +89,10 @@ def is_artefact(folder: Path) -> bool:
 
 
 def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
-    library, weights = f"library-{token}.so", f"weights-{token}.bin"
+    weights = f"weights-{token}.bin"
+    code = {"library": (f"library-{token}.so", artefact.library)}
+    if artefact.kernels:
+        code["kernels"] = f"kernels-{token}.bin", artefact.kernels
     chunks: list[Any] = []
     tensors, size = [], 0
     for array in artefact.weights:
@@ -97,13 +104,18 @@ def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
         "format_version": FORMAT_VERSION,
         "signature": json.loads(artefact.signature.to_json()),
         "platform": asdict(artefact.platform),
-        "library": {"file": library, "sha256": hashlib.sha256(artefact.library).hexdigest()},
+        **{key: {"file": name, "sha256": _checksum(data)} for key, (name, data) in code.items()},
         "weights": {"file": weights, "bytes": size, "tensors": tensors},
     }
-    _write(folder / library, [artefact.library])
+    for name, data in code.values():
+        _write(folder / name, [data])
     _write(folder / weights, chunks)
     _write(folder / MANIFEST, [json.dumps(manifest, indent=1).encode()])
-    return [library, weights, MANIFEST]
+    return [*(name for name, _ in code.values()), weights, MANIFEST]
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _write(path: Path, chunks: Iterable[Any]) -> None:
@@ -135,14 +147,20 @@ def load(folder: Path) -> Artefact:
             f"reads version {FORMAT_VERSION}; upgrade tvm-sparse-ext"
         )
     try:
-        library = _data_file(folder, manifest["library"]).read_bytes()
-        if hashlib.sha256(library).hexdigest() != manifest["library"]["sha256"]:
-            raise ValueError("the library does not match its checksum")
+        library = _read_code(folder, manifest["library"])
+        kernels = _read_code(folder, manifest["kernels"]) if "kernels" in manifest else b""
         signature = Signature.from_json(json.dumps(manifest["signature"]))
         weights = _map_weights(_data_file(folder, manifest["weights"]), manifest["weights"])
-        return Artefact(signature, Platform(**manifest["platform"]), library, weights)
+        return Artefact(signature, Platform(**manifest["platform"]), library, weights, kernels)
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise InvalidModelError(f"{folder} is damaged: {error}") from None
+
+
+def _read_code(folder: Path, entry: dict[str, Any]) -> bytes:
+    data = _data_file(folder, entry).read_bytes()
+    if _checksum(data) != entry["sha256"]:
+        raise ValueError(f"{entry['file']} does not match its checksum")
+    return data
 
 
 def _data_file(folder: Path, entry: dict[str, Any]) -> Path:

@@ -1,6 +1,7 @@
 """A compiled model."""
 
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,21 @@ import numpy as np
 import tvm_ffi
 
 from ..errors import Error, InvalidInputError, InvalidModelError
-from ..signature import Signature
+from ..signature import Signature, TensorSpec
 from . import artefact as artefacts
 from . import host, threads
 from .artefact import Artefact, Platform
 from .inputs import as_array, check_shape, flatten
-from .tvm_runtime import is_native, start_machine, to_array, to_tensor, tvm_version
+from .tvm_runtime import (
+    compiled_kernels,
+    cuda_device,
+    is_native,
+    start_machine,
+    synchronize,
+    to_array,
+    to_tensor,
+    tvm_version,
+)
 
 
 class Model:
@@ -34,7 +44,7 @@ class Model:
             (spec.name, np.from_dlpack if is_native(spec.dtype) else to_array)
             for spec in signature.outputs
         ]
-        self._device = tvm_ffi.device(artefact.platform.device)
+        self._device = tvm_ffi.device("cpu")
         self._main: Any = None
         self._weights: list[Any] = []
 
@@ -65,7 +75,7 @@ class Model:
         artefacts.save(self._artefact, Path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._artefact,)
+        return type(self), (self._artefact,)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -79,12 +89,16 @@ class Model:
             threads.prepare()
         if self._main is None:
             _check_platform(self._artefact.platform)
-            machine = start_machine(self._artefact.library, self._device)
-            weights = [self._share(array) for array in self._artefact.weights]
+            machine = self._load()
+            weights = [self._place(array) for array in self._artefact.weights]
             self._weights = [tvm_ffi.Array(weights)] if weights else []
             self._machine, self._main = machine, machine["main"]
 
-    def _share(self, array: np.ndarray) -> Any:
+    def _load(self) -> Any:
+        return start_machine(self._artefact.library, self._device)
+
+    def _place(self, array: np.ndarray) -> Any:
+        """The array as a tensor where the kernels can read it."""
         # NumPy gives an empty array strides that TVM refuses.
         if not is_native(array.dtype) or not array.size:
             return to_tensor(array, self._device)
@@ -103,7 +117,7 @@ class Model:
                 ):
                     return None
                 if not array.size:
-                    array = self._share(array)
+                    array = self._place(array)
                 arguments.append(array)
         except (KeyError, TypeError, IndexError):
             return None
@@ -112,7 +126,7 @@ class Model:
 
     def _converted_arguments(self, given: Mapping[str, Any]) -> list[Any]:
         flat = flatten(self.signature, _merge(given, {}))
-        return [self._share(as_array(spec, flat[spec.name])) for spec in self._specs]
+        return [self._place(as_array(spec, flat[spec.name])) for spec in self._specs]
 
     def _explain(self, error: Exception, arguments: list[Any]) -> Error:
         try:
@@ -120,11 +134,77 @@ class Model:
                 check_shape(spec, argument)
         except InvalidInputError as cause:
             return cause
-        if "bad_alloc" in str(error):
+        if "bad_alloc" in str(error) or "out of memory" in str(error):
             return InvalidInputError(
                 "these inputs need a tensor over the model's memory limit, or the machine's"
             )
-        return InvalidInputError(str(error).strip())
+        return Error(f"the model failed: {str(error).strip()}")
+
+
+class CudaModel(Model):
+    """Takes device tensors by DLPack too, and then gives such tensors, without copies."""
+
+    def __init__(self, artefact: Artefact) -> None:
+        super().__init__(artefact)
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        with self._lock:
+            self._start()
+            flat = flatten(self.signature, _merge({} if inputs is None else inputs, named))
+            arguments = [self._argument(spec, flat[spec.name]) for spec in self._specs]
+            try:
+                results = self._main(*arguments, *self._weights)
+            except Error:
+                raise
+            except Exception as error:
+                raise self._explain(error, arguments) from None
+            synchronize(self._device)
+        stays = any(map(self._is_on_device, flat.values()))
+        tensors = [results] if len(self._outputs) == 1 else results
+        return {
+            name: x if stays else to_array(x)
+            for (name, _), x in zip(self._outputs, tensors, strict=True)
+        }
+
+    def _find_device(self) -> tvm_ffi.Device:
+        return cuda_device()
+
+    def _load(self) -> Any:
+        self._device = self._find_device()
+        with compiled_kernels(self._artefact.kernels):
+            return super()._load()
+
+    def _place(self, array: np.ndarray) -> Any:
+        return to_tensor(array, self._device)
+
+    def _is_on_device(self, value: Any) -> bool:
+        where = getattr(value, "__dlpack_device__", None)
+        is_there = where is not None and where()[0] == self._device.dlpack_device_type()
+        return is_there and not isinstance(value, np.ndarray)
+
+    def _argument(self, spec: TensorSpec, value: Any) -> Any:
+        if not self._is_on_device(value):
+            on_host = spec.name in self._artefact.platform.host_inputs
+            return to_tensor(
+                as_array(spec, value), tvm_ffi.device("cpu") if on_host else self._device
+            )
+        tensor = tvm_ffi.from_dlpack(value)
+        check_shape(spec, tensor)
+        if (
+            str(tensor.dtype) != spec.dtype
+            or not tensor.is_contiguous()
+            or tensor.device != self._device
+        ):
+            raise InvalidInputError(
+                f"input {spec.name!r} is on a device, "
+                f"so it must be contiguous {spec.dtype} on {self._device}"
+            )
+        return tensor
+
+
+def model_of(artefact: Artefact) -> Model:
+    return (CudaModel if artefact.platform.device == "cuda" else Model)(artefact)
 
 
 def _merge(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,6 +229,6 @@ def _check_platform(platform: Platform) -> None:
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Opens a saved model. It holds native code: trust it as you would a program."""
-    model = Model(artefacts.load(Path(path)))
+    model = model_of(artefacts.load(Path(path)))
     model._start()
     return model

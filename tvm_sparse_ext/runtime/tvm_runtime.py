@@ -5,10 +5,12 @@ import functools
 import importlib.metadata
 import importlib.util
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8)
 import numpy as np
 import tvm_ffi
 from tvm_ffi.libinfo import load_lib_ctypes
@@ -16,6 +18,9 @@ from tvm_ffi.libinfo import load_lib_ctypes
 from ..errors import Error
 
 _POOLED_ALLOCATOR = 2
+_EXISTS = 0  # kExist
+_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+_callback_lock = threading.Lock()
 
 
 def tvm_version() -> str:
@@ -30,6 +35,7 @@ def _load_library(name: str) -> None:
     load_lib_ctypes("tvm", name, "RTLD_GLOBAL", extra_lib_paths=[Path(spec.origin).parent / "lib"])
 
 
+@functools.cache
 def global_function(name: str) -> Any:
     _load_library("tvm_runtime")
     return tvm_ffi.get_global_func(name)
@@ -51,8 +57,46 @@ def start_machine(library: bytes, device: tvm_ffi.Device) -> Any:
     return machine
 
 
+def cuda_device() -> tvm_ffi.Device:
+    """The first GPU, or an error that says what is missing."""
+    _load_library("tvm_runtime")
+    try:
+        _load_library("tvm_runtime_cuda")
+    except (OSError, RuntimeError) as error:
+        raise Error(
+            f"the model is for cuda, and this machine has no CUDA driver or runtime: {error}"
+        ) from None
+    device = tvm_ffi.device("cuda")
+    if not global_function("runtime.GetDeviceAttr")(
+        device.dlpack_device_type(), device.index, _EXISTS
+    ):
+        raise Error("the model is for cuda, and this machine has no CUDA device")
+    return device
+
+
+@contextmanager
+def compiled_kernels(binary: bytes) -> Iterator[None]:
+    """While a library loads, answers its request to compile its CUDA source with `binary`."""
+    with _callback_lock:
+        earlier = tvm_ffi.get_global_func(_COMPILE_CALLBACK, allow_missing=True)
+        tvm_ffi.register_global_func(_COMPILE_CALLBACK, lambda _source: binary, override=True)
+        try:
+            yield
+        finally:
+            if earlier is None:
+                tvm_ffi.remove_global_func(_COMPILE_CALLBACK)
+            else:
+                tvm_ffi.register_global_func(_COMPILE_CALLBACK, earlier, override=True)
+
+
+def synchronize(device: tvm_ffi.Device) -> None:
+    global_function("runtime.Device_StreamSync")(device, 0)
+
+
 def is_native(dtype: str | np.dtype) -> bool:
     """Whether NumPy can pass this type by DLPack, which it cannot for bfloat16 and float8."""
+    if isinstance(dtype, str) and dtype not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(dtype).isbuiltin == 1
 
 

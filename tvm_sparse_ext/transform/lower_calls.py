@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from ..op.checks import AFTER
 from ..relax_utils import map_calls, shape_expr
-from ..tir_utils import Expr, const, maximum, select, static
+from ..tir_utils import Expr, bit_length, const, maximum, select, static
 
 DEFAULT_MEMORY_LIMIT = 1 << 34
 
@@ -49,7 +49,7 @@ def BoundAllocations(limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         [size] = call.args[0].values
         if (static(size) or limit + 1) <= limit or static(size) == 0:
             return call
-        rounded = const(1) << (64 - tirx.clz(maximum(size, _PAGE) - 1).astype("int64"))
+        rounded = const(1) << bit_length(maximum(size, _PAGE) - 1)
         bounded = select(
             size.astype("uint64") > const(limit).astype("uint64"), _IMPOSSIBLE, rounded
         )

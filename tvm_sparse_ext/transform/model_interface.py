@@ -8,7 +8,14 @@ from tvm import relax
 
 from .. import op
 from ..op.checks import AFTER
-from ..relax_utils import constant_array, function_scope, is_constant, map_operands, with_blocks
+from ..relax_utils import (
+    constant_array,
+    function_scope,
+    is_constant,
+    map_operands,
+    variables_in,
+    with_blocks,
+)
 from ..tir_utils import Expr, const
 
 _EMBEDDED_BYTES = 16384
@@ -91,3 +98,15 @@ def _with_own_results(main: relax.Function) -> relax.Function:
         return main
     body = bb.get()[copies].body
     return with_blocks(main, [*main.body.blocks, *body.blocks], result=body.body)
+
+
+def size_parameters(main: relax.Function) -> list[str]:
+    """The parameters that are only ever read as sizes, and so need not be on the device."""
+    on_device = set(variables_in(main.body.body))
+    for binding in reversed([binding for block in main.body.blocks for binding in block.bindings]):
+        value = binding.value
+        name = getattr(value.op, "name", "") if isinstance(value, relax.Call) else ""
+        only_passes_on = name in _VIEWS or isinstance(value, tvm.ir.Var)
+        if name != "relax.tensor_to_shape" and (binding.var in on_device or not only_passes_on):
+            on_device.update(variables_in(value))
+    return [parameter.name for parameter in main.params if parameter not in on_device]

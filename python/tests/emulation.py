@@ -1,0 +1,123 @@
+"""Runs the TIR that becomes CUDA on the CPU, one thread after another.
+
+A race shows as a difference from TensorFlow in one of the two orders. This cannot cover TVM's
+CUDA code generator and runtime, nvcc, streams, memory that is really apart, or speed.
+"""
+
+import dataclasses
+import types
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+import tvm_sparse_ext as tse
+from tvm_sparse_ext import api, targets
+from tvm_sparse_ext.runtime.artefact import Artefact
+from tvm_sparse_ext.runtime.model import CudaModel
+from tvm_sparse_ext.tir_utils import substitute
+
+CUDA = targets.resolve("sm_90")
+CPU = tvm.target.Target("llvm")
+LAUNCH = "test.note_launch"
+trace = types.SimpleNamespace(backwards=False, launches=0)
+
+
+@tvm.register_global_func(LAUNCH, override=True)
+def note_launch(blocks):
+    assert 0 < blocks < 2**31, "the grid is empty or too large"
+    trace.launches += 1
+    return int(trace.backwards)
+
+
+def accessed(statement):
+    buffers = []
+    visitors = [
+        (tvm.ir.TensorLoad, lambda x: buffers.append(x.source)),
+        (tirx.BufferStore, lambda x: buffers.append(x.buffer)),
+    ]
+    tvm_ffi.structural_walk(statement, visitors)
+    return {buffer.name for buffer in buffers}
+
+
+def check_address_spaces(function):
+    """The builder names all host memory `host`. Only host code may touch it, and nothing else."""
+
+    def strip_launch(statement):
+        if statement.attr_key != "thread_extent":
+            return statement
+        assert "host" not in accessed(statement.body), "a kernel touches host memory"
+        return tirx.Evaluate(0)
+
+    on_host = tvm_ffi.structural_map(function.body, (tirx.AttrStmt, strip_launch))
+    assert accessed(on_host) <= {"host"}, "host code touches device memory"
+
+
+def serialized(function):
+    def launch(statement):
+        if statement.attr_key != "thread_extent" or statement.node.thread_tag != "blockIdx.x":
+            return statement
+        backwards, body = tirx.Var("backwards", "int32"), statement.body.body
+        assert 0 < int(statement.body.value) <= 1024
+        for level in (statement.body, statement):
+            step, count = tirx.Var("step", "int64"), level.value
+            index = tirx.Select(backwards > 0, count - 1 - step, step)
+            body = substitute(body, {level.node.var: index})
+            body = tirx.For(step, tirx.const(0, "int64"), count, tirx.ForKind.SERIAL, body)
+        return tirx.SeqStmt([tirx.Bind(backwards, tirx.call_packed(LAUNCH, statement.value)), body])
+
+    registers = []
+    tvm_ffi.structural_walk(function.body, (tirx.AllocBuffer, lambda x: registers.append(x.buffer)))
+    on_stack = {x: tirx.decl_buffer(x.shape, x.dtype, x.name, layout=None) for x in registers}
+    body = tvm_ffi.structural_map(substitute(function.body, on_stack), (tirx.AttrStmt, launch))
+    return function.with_body(body)
+
+
+def for_cpu(mod):
+    """`mod` has been lowered for CUDA."""
+    mod = mod.clone()
+    for name, function in mod.functions_items():
+        if isinstance(function, tirx.PrimFunc) and "tirx.is_host_func" not in function.attrs:
+            check_address_spaces(function)
+            mod[name] = serialized(function)
+    return relax.build(mod, CPU, relax_pipeline=None)
+
+
+def in_both_orders(run):
+    """Both orders must give the same bits, or the same error."""
+
+    def outcome(inputs, backwards):
+        trace.backwards = backwards
+        try:
+            return run(inputs)
+        except tse.InvalidInputError as error:
+            return error
+
+    def both(inputs):
+        forward, reverse = outcome(inputs, False), outcome(inputs, True)
+        if isinstance(forward, Exception):
+            assert str(forward) == str(reverse)
+            raise forward
+        np.testing.assert_equal(
+            *(
+                {k: v.astype("float64") if v.dtype == "bfloat16" else v for k, v in x.items()}
+                for x in (forward, reverse)
+            )
+        )
+        return forward
+
+    both.signature = getattr(run, "signature", None)
+    return both
+
+
+class EmulatedModel(CudaModel):
+    def _find_device(self):
+        return tvm_ffi.device("cpu")
+
+
+def emulated_model(source, **options):
+    lowered = api.lower(api.import_model(source, **options), CUDA)
+    platform = dataclasses.replace(targets.platform_of(CUDA, lowered.host_inputs), device="cpu")
+    library = api.link(for_cpu(lowered.mod))
+    return EmulatedModel(Artefact(lowered.signature, platform, library, lowered.weights))

@@ -1,0 +1,26 @@
+"""Decides whether an output matches TensorFlow's."""
+
+import numpy as np
+
+TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+"""The largest error allowed, relative to an output's largest finite value or to 0.01."""
+
+
+def compare(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
+    """Whether an output matches TensorFlow's, and by how much it differs."""
+    expected = np.asarray(expected)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return (
+            False,
+            f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}",
+        )
+    if expected.dtype.name not in TOLERANCES:
+        wrong = np.count_nonzero(actual != expected)
+        return not wrong, f"{wrong} of {expected.size} elements differ"
+    ours, theirs = actual.astype("float64"), expected.astype("float64")
+    finite = np.isfinite(theirs)
+    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        return False, "NaN or infinity differs"
+    error = np.abs(ours[finite] - theirs[finite]).max(initial=0)
+    allowed = TOLERANCES[expected.dtype.name] * np.abs(theirs[finite]).max(initial=0.01)
+    return bool(error <= allowed), f"largest error {error:.2g}"

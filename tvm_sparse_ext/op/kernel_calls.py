@@ -1,0 +1,61 @@
+"""How legalizations call kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from tvm import relax, te, topi
+from tvm.relax.utils import gen_call_tir_inputs
+
+from ..kernels.loop_nests import SCHEDULED, reschedule
+from ..kernels.stage import on_gpu
+from ..tir_utils import Expr
+
+_INJECTIVE, _OPAQUE = 2, 8  # FuseOps' patterns
+_scheduled_later = ContextVar("scheduled_later", default=False)
+
+
+@contextmanager
+def scheduled_later() -> Iterator[None]:
+    """Promises that ScheduleKernels will run, so TE stages may stay fusable on a GPU too."""
+    token = _scheduled_later.set(True)
+    try:
+        yield
+    finally:
+        _scheduled_later.reset(token)
+
+
+def call_kernel(
+    bb: relax.BlockBuilder,
+    compute: Callable[..., Any],
+    *operands: Any,
+    name: str = "",
+    **options: Any,
+) -> Expr:
+    """Like `bb.call_te`, and tells stock passes what they may do with the kernel."""
+    stages = []
+
+    def traced(*arguments: Any, **keywords: Any) -> Any:
+        results = compute(*arguments, **keywords)
+        stages.append((results if isinstance(results, list | tuple) else [results])[0].op)
+        return results
+
+    function, arguments, types = gen_call_tir_inputs(traced, *operands, **options)
+    [stage] = stages
+    by_hand = isinstance(stage, te.ExternOp)
+    if not by_hand and on_gpu() and not _scheduled_later.get():
+        # TVM's own schedules launch an empty grid, which is an error, for an empty tensor.
+        function, by_hand = reschedule(function), True
+    if by_hand:
+        function = function.with_attrs({"op_pattern": _OPAQUE, SCHEDULED: True})
+    elif stage.tag == topi.tag.INJECTIVE and not any(
+        isinstance(x.op, te.ComputeOp) for x in stage.input_tensors
+    ):
+        # FuseOps ignores the tag, and takes a stage for opaque if an index has a symbolic size.
+        function = function.with_attr("op_pattern", _INJECTIVE)
+    return relax.call_tir(bb.add_func(function, name or compute.__name__), arguments, types)
+
+
+def emit_kernel(bb: relax.BlockBuilder, compute: Callable[..., Any], *operands: Any) -> Expr:
+    return bb.emit(call_kernel(bb, compute, *operands))
