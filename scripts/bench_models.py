@@ -21,7 +21,8 @@ from tvm_sparse_ext.reference import reference_model
 
 BATCHES = [1, 32, 512, 8192]
 PEERS = ["TFLite Flex", "ONNX Runtime"]
-WORKLOADS = "safe_mean safe_weighted safe_rank3 plain_lookup dlrm keras_sparse".split()
+WORKLOADS = """safe_mean safe_weighted safe_rank3 plain_lookup sharded dlrm keras_sparse gcn gat
+ragged_text ctc_roundtrip contrastive_diag""".split()
 MODELS = {**{name: workloads.MODELS[name] for name in WORKLOADS}, **wide_models.MODELS}
 SECONDS = 0.15
 

@@ -102,9 +102,8 @@ def time_lookups(torch, device, batch):
             **dict(zip(sparse.parts, (indices, ids, np.array([batch, 20])), strict=True)),
         }
         columns.append((ids, table, np.cumsum(lengths) - lengths))
-    print(
-        f"{len(columns)} lookups, batch {batch}: {timing.show(seconds(resident('lookups', inputs)))}"
-    )
+    taken = seconds(resident("lookups", inputs))
+    print(f"{len(columns)} lookups, batch {batch}: {timing.show(taken)}")
     if torch:
         columns = [[torch.from_numpy(x).to(device) for x in column] for column in columns]
 

@@ -12,15 +12,17 @@ from tvm import relax
 from tvm.target import Target
 
 from . import pipeline, targets
-from .errors import Error, InvalidModelError
+from .errors import Error, InvalidModelError, UnsupportedOpError
 from .frontend.importers import from_tensorflow, from_tflite, is_tflite_source
-from .relax_utils import tensor_spec
+from .relax_utils import packed_functions, tensor_spec
 from .runtime import threads
 from .runtime.artefact import Artefact
 from .runtime.model import Model, model_of
 from .signature import ATTRIBUTE, Signature
 from .transform.model_interface import model_interface, size_parameters
 
+# These do nothing for scheduled kernels, and take most of the time on those with many branches.
+_NEEDLESS_PASSES = ["s_tir.CompactBufferAllocation", "s_tir.HoistIfThenElse"]
 _KEEP_CUDA_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 
 
@@ -79,12 +81,15 @@ def lower(
 
 
 def generate(mod: tvm.IRModule, target: Target) -> Any:
+    if callbacks := sorted(name for name in packed_functions(mod) if name.startswith("relax.run.")):
+        raise UnsupportedOpError(f"the model needs Python at run time, for {', '.join(callbacks)}")
     # Compiled calls halve the cost of a small request. Beside a kernel launch they gain nothing.
     mode = "compiled" if target.kind.name == "llvm" else "bytecode"
     # With a driver present TVM would compile the CUDA source its own way, and without one not.
     os.environ[_KEEP_CUDA_SOURCE] = "1"
     try:
-        return relax.build(mod, target, relax_pipeline=None, exec_mode=mode)
+        with tvm.transform.PassContext(disabled_pass=_NEEDLESS_PASSES):
+            return relax.build(mod, target, relax_pipeline=None, exec_mode=mode)
     finally:
         os.environ.pop(_KEEP_CUDA_SOURCE, None)
 

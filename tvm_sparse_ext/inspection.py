@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from . import pipeline, timing, transform
+from . import pipeline, timing
 from .op.embedding_bag import EMBEDDING_BAGS, Lookup, results_of
 from .relax_utils import known_shape, shape_of
 from .runtime.tvm_runtime import to_tensor
@@ -34,7 +34,7 @@ def _show_type(ty: Any) -> str:
 def describe_kernels(mod: tvm.IRModule, target: Target) -> dict[str, list[str]]:
     """Lines that list the fused lookups, what stayed outside them and why, and the kernels."""
     with target:
-        simplified = transform.FoldConstants()(transform.SimplifySparse()(mod))
+        simplified = pipeline.simplify()(mod)
         optimized = pipeline.optimize()(mod)
         lowered = pipeline.write_kernels()(optimized)
     calls = [call for call in _calls(optimized) if EMBEDDING_BAGS.matches(call)]

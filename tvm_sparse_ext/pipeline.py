@@ -13,22 +13,16 @@ from .transform.lower_calls import DEFAULT_MEMORY_LIMIT
 NAME = "tvm_sparse"
 
 
-@tvm.transform.module_pass(opt_level=0, name="ToDataflow")
-def _to_dataflow(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
-    """The passes work on dataflow blocks. TVM's conversion drops `match_cast`s that equate two
-    sizes, so a module that has such blocks already is spared it."""
-    functions = [f for f in mod.functions.values() if isinstance(f, relax.Function)]
-    blocks = [block for function in functions for block in function.body.blocks]
-    has_dataflow = any(isinstance(block, relax.DataflowBlock) for block in blocks)
-    return mod if has_dataflow else stock.ConvertToDataflow(1)(mod)
+def simplify() -> tvm.transform.Pass:
+    """The passes that bring lookups into the form that `FuseLookups` knows."""
+    passes = [transform.MergeShards(), transform.SimplifySparse(), transform.FoldConstants()]
+    return tvm.transform.Sequential(passes, name="tvm_sparse.simplify")
 
 
 def optimize() -> tvm.transform.Pass:
     """The passes on operators. Constants are still part of the module after these."""
     passes = [
-        _to_dataflow,
-        transform.SimplifySparse(),
-        transform.FoldConstants(),
+        simplify(),
         transform.FuseLookups(),
         transform.GroupLookups(),
         transform.PackMatmuls(),

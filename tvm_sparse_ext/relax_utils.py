@@ -114,7 +114,7 @@ def variables_in(value: Expr) -> list[Expr]:
     if isinstance(value, relax.TupleGetItem):
         return variables_in(value.tuple_value)
     return (
-        list(relax.analysis.free_vars(value))
+        [x for x in relax.analysis.free_vars(value) if not tvm.ir.is_prim_expr(x)]
         if isinstance(value, relax.If | relax.Function)
         else []
     )
@@ -187,3 +187,47 @@ def is_opaque_shape(value: Expr) -> bool:
         "relax.call_pure_packed"
     )
     return is_packed and getattr(value.args[0], "global_symbol", "") == _COPY
+
+
+@contextmanager
+def branch_scope(bb: relax.BlockBuilder) -> Iterator[Callable[[Expr], Expr]]:
+    """Collects what is emitted. Gives a function from the branch's result to its body."""
+    blocks = []
+
+    def finish(result: Expr) -> Expr:
+        result = bb.emit(result)
+        blocks.append(bb._end_block())
+        return relax.SeqExpr(blocks, result)
+
+    bb._begin_binding_block()
+    try:
+        yield finish
+    finally:
+        if not blocks:
+            bb._end_block()
+
+
+def map_branches(
+    binding: relax.Binding, rewrite: Callable[[relax.Function], relax.Function]
+) -> relax.Binding:
+    """Applies a rewrite of functions to the two sides of an `If`."""
+    choice = binding.value
+    if not isinstance(choice, relax.If):
+        return binding
+    sides = (
+        rewrite(relax.Function([], side, side.ty)).body
+        for side in (choice.true_branch, choice.false_branch)
+    )
+    rewritten = relax.If(choice.cond, *sides)
+    relax.expr._update_type(rewritten, choice.ty)
+    return bound_value(binding, binding.var, rewritten)
+
+
+def packed_functions(mod: tvm.IRModule) -> set[str]:
+    """The names of the functions outside the module that it calls."""
+    names: set[str] = set()
+    functions = [f for f in mod.functions.values() if isinstance(f, relax.Function)]
+    tvm_ffi.structural_walk(
+        functions, (relax.ExternFunc, lambda f: names.add(str(f.global_symbol)))
+    )
+    return names

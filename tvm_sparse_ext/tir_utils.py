@@ -204,6 +204,8 @@ def without_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
 def signed(value: Expr, bits: int = 64) -> Expr:
     """The low `bits` of an integer, with their sign. TVM takes it that a cast never wraps and
     that a symbol which a shape has held is never negative, but does not see through this."""
+    if static(value) == 0:  # TVM takes this for a null pointer
+        return const(0)
     return tirx.reinterpret(f"int{bits}", value.astype(f"uint{bits}")).astype("int64")
 
 

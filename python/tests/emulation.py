@@ -10,7 +10,7 @@ import types
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import tirx
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import api, targets
@@ -81,7 +81,7 @@ def for_cpu(mod):
         if isinstance(function, tirx.PrimFunc) and "tirx.is_host_func" not in function.attrs:
             check_address_spaces(function)
             mod[name] = serialized(function)
-    return relax.build(mod, CPU, relax_pipeline=None)
+    return api.generate(mod, CPU)
 
 
 def in_both_orders(run):

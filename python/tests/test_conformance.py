@@ -8,6 +8,7 @@ from cases.table import Bad, Fixed
 from harness import BUILDS, REAL_CUDA, assert_agrees, named, oracle, trace
 
 import tvm_sparse_ext as tse
+from tvm_sparse_ext.frontend.convert import CONVERTERS
 
 
 @functools.cache
@@ -67,3 +68,23 @@ def test_case(name, shapes, build, target):
         assert_agrees(
             lambda x, row=row: compiled(*row_types(row, shapes))(x), named(*row), expected
         )
+
+
+# These have tests of their own, with the importers.
+ELSEWHERE = {"Switch", "RefSwitch", "Merge", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
+
+
+def test_every_operator_has_a_case():
+    used = set()
+    for name, case in CASES.items():
+        for row in case.rows:
+            function = traced(name, tuple(x.ndim for x in row), row_types(row, "static")[1])
+            used |= operators_of(function.graph.as_graph_def())
+    supported = {op for op in CONVERTERS if not op.startswith("TFLite")} - {"ControlTrigger"}
+    assert supported - used - ELSEWHERE == set()
+
+
+def operators_of(graph):
+    return {
+        node.op for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
+    }

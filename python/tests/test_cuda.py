@@ -99,7 +99,7 @@ def test_dlrm_copies_one_status_and_launches_one_lookup(exported, request):
     assert copies == ["to device", "to host"]
     assert sorted(model._artefact.platform.host_inputs) == ["item_2", "query_2", "tag_2", "user_2"]
     # One for all four lookups; the rest are four matrix products, their epilogues and a concat.
-    assert emulation.trace.launches == 12
+    assert emulation.trace.launches == 14
 
 
 def test_device_inputs_give_device_outputs(exported):

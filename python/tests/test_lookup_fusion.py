@@ -55,6 +55,11 @@ def concatenated(*inputs):
     )
 
 
+def sharded(indices, ids, _weights, shape):
+    shards = [tf.constant(rows) for rows in np.array_split(TABLE, 5)]
+    return tf.nn.safe_embedding_lookup_sparse(shards, tf.SparseTensor(indices, ids, shape))
+
+
 def sparse_matmul(indices, _ids, weights, shape):
     """How Keras multiplies a sparse input by a dense kernel."""
     filled, _ = tf.sparse.fill_empty_rows(tf.SparseTensor(indices, weights, shape), 0.0)
@@ -70,6 +75,7 @@ LOOKUPS = {
     "weighted default id": safe(TABLE, True, combiner="sqrtn", default_id=7),
     "max_norm": safe(max_norm=1.5),
     "fast": safe(allow_fast_lookup=True),
+    "sharded": sharded,
     "wide": safe(normal(ROWS, 300)),
     "rank 3": safe(combiner="sqrtn"),
     "plain": plain(combiner="mean"),

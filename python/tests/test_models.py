@@ -5,11 +5,12 @@ import pytest
 from harness import TARGETS, assert_close, assert_outputs, operators_in, stock, to_tflite, tuned
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import targets
+from tvm_sparse_ext import inspection, targets
 from tvm_sparse_ext.reference import reference_model
 
-WORKLOADS = "safe_mean safe_weighted safe_rank3 plain_lookup dlrm keras_sparse".split()
-AS_TFLITE = WORKLOADS
+WORKLOADS = """safe_mean safe_weighted safe_rank3 plain_lookup dlrm keras_sparse sharded gcn gat
+ragged_text ctc_roundtrip contrastive_diag""".split()
+AS_TFLITE = [name for name in WORKLOADS if name not in ("gcn", "gat", "ctc_roundtrip")]
 
 
 def assert_workload_matches(run, signature, folder, workload):
@@ -89,3 +90,23 @@ def test_dl4j_matrix_set_diag(model_dir, file):
 def test_small_public_models(model_dir, path, inputs):
     model = tse.compile(model_dir / path)
     assert_outputs(model(inputs), reference_model(model_dir / path, model.signature)(inputs))
+
+
+def test_gp_jitter_is_refused_whole(exported):
+    with pytest.raises(
+        tse.UnsupportedOpError, match=r"(?s)Cholesky \(1x\).*MatrixTriangularSolve \(2x\)"
+    ):
+        tse.compile(exported("gp_jitter")[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "lookups"), [("sharded", 1), ("gcn", 2), ("gat", 2), ("ragged_text", 2)]
+)
+def test_gathers_fuse_with_their_reductions(exported, name, lookups):
+    lines = inspection.describe_kernels(
+        tse.from_tensorflow(exported(name)[0]), targets.host_target()
+    )
+    assert len(lines["fused lookups"]) == lookups and not lines["not fused"]
+    assert not any(
+        line.startswith(("unique", "fill_rows", "group_labels")) for line in lines["kernels"]
+    )

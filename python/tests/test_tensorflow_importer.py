@@ -5,8 +5,11 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, named, stock, trace
+from cases import CASES
+from cases.neighbours import conditional
+from harness import TARGETS, assert_agrees, assert_close, named, stock, trace, tuned
 from tensorflow.python.ops import control_flow_util
+from test_conformance import expected_rows
 
 import tvm_sparse_ext as tse
 
@@ -239,3 +242,92 @@ def test_a_branch_on_a_constant_is_left_out():
 
     graph = trace(function, ([None], "float32"))
     assert tse.compile(graph, shape={"x0": [2]})(named(X[0]))["output_0"].tolist() == [2, -1]
+
+
+def test_an_old_model_with_partitioned_variables_and_sparse_ends(tmp_path):
+    table = np.arange(14, dtype="float32").reshape(7, 2)
+    with tf.Graph().as_default(), v1.Session() as session:
+        ids, _unused = (
+            v1.sparse_placeholder(tf.int64, name="ids"),
+            v1.placeholder(tf.string, name="unused"),
+        )
+        initializer = lambda shape, dtype, partition_info: table[partition_info.var_offset[0] :][
+            : shape[0]
+        ]  # noqa: E731
+        parts = v1.get_variable(
+            "table",
+            [7, 2],
+            initializer=initializer,
+            partitioner=v1.fixed_size_partitioner(3),
+            use_resource=False,
+        )
+        pooled = v1.nn.embedding_lookup_sparse(parts, ids, None, "div", combiner="sum")
+        session.run(v1.global_variables_initializer())
+        signature = v1.saved_model.predict_signature_def(
+            {"ids": ids, "key": _unused}, {"y": pooled, "twice": ids.with_values(ids.values * 2)}
+        )
+        builder = v1.saved_model.Builder(str(tmp_path / "12"))
+        builder.add_meta_graph_and_variables(session, ["train"])
+        builder.add_meta_graph(["serve"], {"predict": signature}, strip_default_attrs=True)
+        builder.save(as_text=True)
+    (tmp_path / "3").mkdir()
+    results = tse.compile(tmp_path)(ids=[[6, 2], [3]], key="ignored")
+    assert results["y"].tolist() == [[16, 18], [6, 7]] and results["twice_1"].tolist() == [12, 4, 6]
+
+
+def test_ranks_are_inferred_from_the_operators_that_read_them():
+    function = trace(
+        lambda x, y: tf.raw_ops.MatMul(a=tf.identity(x), b=y), (None, "float32"), (None, "float32")
+    )
+    assert_close(tse.compile(function)(named(X, X))["output_0"], X @ X)
+
+
+def test_a_ragged_input(tmp_path):
+    folder = save(
+        tmp_path,
+        lambda tokens: {"y": tokens.to_tensor(-1)},
+        tf.RaggedTensorSpec([None, None], tf.int64),
+    )
+    model = tse.compile(folder)
+    for tokens in ([[4, 5], []], tf.ragged.constant([[4, 5], []], tf.int64)):
+        assert model(tokens=tokens)["y"].tolist() == [[4, 5], [-1, -1]]
+
+
+def test_gathers_from_a_variable():
+    table = tf.Variable(X)
+    function = trace(lambda i: [table.gather_nd(i), table.sparse_read(i[0])], ([1, 2], "int32"))
+    assert [x.tolist() for x in tse.compile(function)(x0=[[1, 0]]).values()] == [
+        [3],
+        [[3, 4], [1, -2]],
+    ]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_switch_and_merge(monkeypatch, target):
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+    with tf.Graph().as_default() as graph:
+        x, ids = v1.placeholder(tf.float32, [None], "x"), v1.placeholder(tf.int32, [None], "ids")
+        picked, size = conditional(x, ids)
+        tf.identity(picked, "picked"), tf.identity(size, "size")
+    assert "Switch" in {operation.type for operation in graph.get_operations()}
+    model = tuned(graph.as_graph_def(), target, outputs=["picked", "size"])
+    for row, expected in zip(CASES["If"].rows, expected_rows("If"), strict=True):
+        assert_agrees(
+            model,
+            {"x": row[0], "ids": row[1]},
+            expected and dict(zip(["picked", "size"], expected.values(), strict=True)),
+        )
+
+
+@pytest.mark.parametrize("control_flow_v2", [False, True])
+def test_a_loop_is_refused_by_name(monkeypatch, control_flow_v2):
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", control_flow_v2)
+    with tf.Graph().as_default() as graph:
+        tf.identity(
+            tf.while_loop(lambda x: x < 9, lambda x: [x * 2], [v1.placeholder(tf.float32, [])])[0],
+            "y",
+        )
+    with pytest.raises(
+        tse.UnsupportedOpError, match="While" if control_flow_v2 else "NextIteration"
+    ):
+        tse.from_tensorflow(graph.as_graph_def(), outputs=["y"])

@@ -1,65 +1,72 @@
-"""Follows Switch and Merge nodes, which is also the form that readers give to `If`.
+"""Works out when each node runs, from Switch and Merge, the form that readers give `If` too."""
 
-A branch on a constant is left out. A branch on data is converted as if it were always taken,
-which suits the common case of a guard around an assertion.
-"""
+from typing import NamedTuple
 
-from collections.abc import Sequence
-
-from ..errors import UnsupportedOpError
 from .graph import Node, Tensor
-from .values import Guard, Value
 
-_SWITCHES = ("Switch", "RefSwitch")
+
+class Term(NamedTuple):
+    predicate: Tensor
+    side: bool
+
+
+Conditions = tuple[Term, ...]
+"""What must all hold for a node to run or a tensor to exist, outermost first."""
+
+SWITCHES = ("Switch", "RefSwitch")
 
 
 class Branches:
     def __init__(self) -> None:
-        self._guards: dict[Node, Guard] = {}
-        self._dead: set[Node] = set()
-        self._predicates: dict[Node, Value] = {}
+        #: None for a node that never runs.
+        self._conditions: dict[Node, Conditions | None] = {}
+        #: Predicates that are constant, or whose branch is being converted.
+        self.decided: dict[Tensor, bool] = {}
 
-    def _guard(self, tensor: Tensor) -> Guard | None:
-        """None for a tensor that never exists."""
-        if tensor.node in self._dead:
+    def fork(self, term: Term) -> "Branches":
+        inner = Branches()
+        inner._conditions = self._conditions.copy()
+        inner.decided = {**self.decided, term.predicate: term.side}
+        return inner
+
+    def _open(self, conditions: Conditions | None) -> Conditions | None:
+        if conditions is None or any(self.decided.get(p, side) != side for p, side in conditions):
             return None
-        guard = self._guards.get(tensor.node, ())
-        predicate = self._predicates.get(tensor.node)
-        if predicate is None:
-            return guard
-        if predicate.is_constant:
-            return guard if bool(predicate.elements) == bool(tensor.port) else None
-        return (*guard, (predicate, bool(tensor.port)))
+        return tuple(term for term in conditions if term.predicate not in self.decided)
 
-    def is_guarded(self, tensor: Tensor) -> bool:
-        return self._guard(tensor) != ()
+    def of_node(self, node: Node) -> Conditions | None:
+        return self._open(self._conditions.get(node, ()))
+
+    def of_tensor(self, tensor: Tensor) -> Conditions | None:
+        conditions = self._conditions.get(tensor.node, ())
+        if conditions is not None and tensor.node.op in SWITCHES:
+            conditions = (*conditions, Term(predicate_of(tensor.node), bool(tensor.port)))
+        return self._open(conditions)
 
     def live_inputs(self, node: Node) -> list[Tensor]:
-        return [tensor for tensor in node.inputs if self._guard(tensor) is not None]
+        return [tensor for tensor in node.inputs if self.of_tensor(tensor) is not None]
 
-    def enter(self, node: Node) -> bool:
-        """Works out when `node` runs, and returns whether it ever does."""
-        guards = [self._guard(tensor) for tensor in node.inputs]
-        if node.op == "Merge":
-            live = [guard for guard in guards if guard is not None]
-            guards = [tuple(t for t in live[0] if all(t in g for g in live)) if live else None]
-        elif node.op != "ControlTrigger":
-            guards += [None if c in self._dead else self._guards.get(c, ()) for c in node.controls]
-        if None in guards:
-            self._dead.add(node)
-            return False
-        self._guards[node] = tuple(dict.fromkeys(t for guard in guards for t in guard or ()))
-        return True
+    def enter(self, node: Node) -> Conditions | None:
+        """Records and returns when `node` runs. Its predecessors have been entered."""
+        found = [*map(self.of_tensor, node.inputs)]
+        found += [] if node.op == "Merge" else map(self.of_node, node.controls)
+        live = [conditions for conditions in found if conditions is not None]
+        if node.op == "ControlTrigger":  # it runs whichever of the effects that it waits for do
+            self._conditions[node] = (
+                self.of_node(node.attrs["pivot"]) if node.attrs.get("pivot") else ()
+            )
+        elif node.op == "Merge" and live:
+            self._conditions[node] = tuple(t for t in live[0] if all(t in other for other in live))
+        elif len(live) < len(found):
+            self._conditions[node] = None
+        else:
+            self._conditions[node] = tuple(dict.fromkeys(term for terms in live for term in terms))
+        return self.of_node(node)
 
-    def leave(self, node: Node, operands: Sequence[Value]) -> None:
-        if node.op in _SWITCHES:
-            self._predicates[node] = operands[1]
 
-    def guard_for(self, node: Node, total: bool) -> Guard:
-        """When an assertion applies, or when a merge takes its first input."""
-        guard = self._guards[node]
-        if guard and not total:
-            raise UnsupportedOpError("in a branch that depends on data")
-        if node.op == "Merge":
-            return tuple(t for t in self._guard(self.live_inputs(node)[0]) or () if t not in guard)
-        return guard if node.op == "Assert" else ()
+def predicate_of(switch: Node) -> Tensor:
+    """Seen through what merely passes it on, so that all switches of a conditional agree."""
+    tensor = switch.inputs[1]
+    while tensor.node.op in ("Identity", *SWITCHES) and tensor.node.inputs:
+        tensor = tensor.node.inputs[0]
+    return tensor

@@ -1,6 +1,7 @@
 """What a converter uses to emit Relax and to reason about sizes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..relax_utils import constant, opaque_shape, read_sizes, shape_expr, tensor
 from ..tir_utils import (
     Dim,
     Expr,
+    all_of,
     any_of,
     as_expr,
     describe,
@@ -49,12 +51,28 @@ class Context:
         self._existing_shapes: set[Hashable] = set()
         self._named_sizes: list[tuple[Expr, Expr]] = []
         self._shared: dict[Hashable, Any] = {}
+        self._undo: list[tuple[Value, Expr | None, np.ndarray | None]] = []
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        """What is emitted or learnt inside does not hold outside."""
+        outside, self._undo, self.tokens = dict(vars(self)), [], []
+        self._analyzer = self._analyzer.clone()
+        for name in ("_sizes", "_existing_shapes", "_named_sizes", "_shared"):
+            setattr(self, name, getattr(self, name).copy())
+        try:
+            yield
+        finally:
+            for value, expr, elements in reversed(self._undo):
+                value.expr, value.elements = expr, elements
+            vars(self).update(outside)
 
     # Emitting
 
     def tensor(self, value: Value) -> Expr:
         if value.expr is None:
             assert value.elements is not None
+            self._undo.append((value, None, value.elements))
             if value.dtype == "string" or "complex" in value.dtype:
                 raise UnsupportedOpError(f"on {value.dtype} values")
             if value.is_constant:
@@ -100,6 +118,7 @@ class Context:
         if value.elements is None:
             if not value.fits_on_host:
                 raise UnsupportedOpError("with a shape operand whose length is not static")
+            self._undo.append((value, value.expr, None))
             vector = self.reshape(value, [value.size])
             if value.dtype == "bool":
                 vector = self.apply(relax.op.astype, vector, "int64")
@@ -198,6 +217,17 @@ class Context:
         check = check_requirements([Requirement(as_expr(condition), message)], self.node)
         if check is not None:
             self.tokens.append(self.bb.emit(check))
+
+    def require_all(self, conditions: Value, message: str) -> None:
+        """`require` for every element of a tensor."""
+        if conditions.elements is None:
+            self.tokens.append(
+                self.tensor(self.apply(op.check_all, conditions, f"{self.node}: {message}"))
+            )
+        elif conditions.is_constant:
+            self.require(bool(conditions.elements.all()), [message])
+        else:
+            self.require(all_of(*conditions.elements.ravel().tolist()), [message])
 
     # Shapes
 

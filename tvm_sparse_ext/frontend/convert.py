@@ -11,10 +11,10 @@ from tvm import relax
 from .. import op
 from ..errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
 from ..op.barriers import split_blocks
-from ..relax_utils import function_scope, tensor_spec, tensor_type
+from ..relax_utils import branch_scope, function_scope, tensor_spec, tensor_type
 from ..signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
-from .branches import Branches
+from .branches import SWITCHES, Branches, Conditions, Term, predicate_of
 from .context import Context
 from .graph import Graph, Node, Shapes, Tensor, apply_shapes, composites_by_name, in_order
 from .registry import CONVERTERS
@@ -37,11 +37,15 @@ class _Conversion:
         self.context = Context(bb)
         self.branches = Branches()
         self.order = in_order(tensor.node for tensor in graph.outputs.values())
+        _infer_ranks(self.order)
         self.wanted_on_host = _wanted_on_host(self.order)
         self.results: dict[Node, Sequence[Value]] = {}
         self.sources: dict[Node, frozenset[str]] = {}
         self.unsupported: dict[str, list[str]] = defaultdict(list)
         self.refused: set[Node] = set()
+        #: Nodes that may run only if their branch is taken, and wait for the end of it.
+        self.deferred: set[Node] = set()
+        self.inputs = set(graph.inputs.values())
         self.converted: dict[Hashable, Sequence[Value]] = {}
 
     def run(self) -> None:
@@ -49,18 +53,15 @@ class _Conversion:
         unused = [name for name, node in self.graph.inputs.items() if node not in used]
         parameters = self._parameters(unused)
         with function_scope(bb, "main", list(parameters.values())):
-            with bb.dataflow():
-                for name, parameter in parameters.items():
-                    self.results[self.graph.inputs[name]] = [self._input(name, parameter)]
-                for node in self.order:
-                    self._visit(node)
-                self._refuse_unsupported()
-                outputs = {name: self._output(name) for name in sorted(self.graph.outputs)}
-                tensors = list(outputs.values())
-                if self.context.tokens:
-                    tensors[0] = bb.emit(op.after(tensors[0], *self.context.tokens))
-                result = bb.emit_output(tensors if len(tensors) > 1 else tensors[0])
-            main = bb.emit_func_output(result)
+            for name, parameter in parameters.items():
+                self.results[self.graph.inputs[name]] = [self._input(name, parameter)]
+            for node in self.order:
+                self._visit(node)
+            self._refuse_unsupported()
+            outputs = {name: self._output(name) for name in sorted(self.graph.outputs)}
+            first, *others = outputs.values()
+            first = self._after_checks(first)
+            main = bb.emit_func_output(bb.emit([first, *others] if others else first))
         signature = Signature(
             tuple(tensor_spec(name, parameter) for name, parameter in parameters.items()),
             tuple(tensor_spec(name, tensor) for name, tensor in outputs.items()),
@@ -95,7 +96,7 @@ class _Conversion:
 
     def _output(self, name: str) -> relax.Expr:
         tensor = self.graph.outputs[name]
-        if self.branches.is_guarded(tensor):
+        if self.branches.of_tensor(tensor) != ():
             raise InvalidModelError(f"output {name!r} exists in only one branch of a conditional")
         try:
             return self.context.tensor(self._value(tensor))
@@ -107,45 +108,118 @@ class _Conversion:
     def _value(self, tensor: Tensor) -> Value:
         values = self.results[tensor.node]
         if tensor.port >= len(values):
-            raise InvalidModelError(f"{tensor.node} has no output {tensor.port}")
+            raise UnsupportedOpError(f"that reads output {tensor.port} of {tensor.node}")
         return values[tensor.port]
 
+    def _after_checks(self, tensor: relax.Expr) -> relax.Expr:
+        tokens = self.context.tokens
+        return self.context.bb.emit(op.after(tensor, *tokens)) if tokens else tensor
+
     def _visit(self, node: Node) -> None:
-        if node in self.sources:
+        if node in self.inputs:
             return
         fed_by = frozenset().union(*(self.sources.get(t.node, ()) for t in node.inputs))
         self.sources[node] = frozenset(sorted(fed_by)[: _NAMED_INPUTS + 1])
         if node.op == "Placeholder":
             raise InvalidModelError(f"the outputs need {node}, which is not one of the inputs")
-        if not self.branches.enter(node):
+        self.deferred.discard(node)
+        conditions = self.branches.enter(node)
+        if conditions is None:
             return
+        inputs = self.branches.live_inputs(node)
+        needed = [
+            *(t.node for t in inputs),
+            *(n for n in node.controls if self.branches.of_node(n) is not None),
+        ]
+        waits = self.deferred.intersection(needed)
         try:
             if node.op not in CONVERTERS:
                 raise UnsupportedOpError(node.attrs.get("reason", ""))
-            if self.refused.intersection(node.predecessors):
+            if self.refused.intersection(needed):
                 self.refused.add(node)
+            elif conditions and (
+                waits or not CONVERTERS[node.op].total or self._forks(node, inputs)
+            ):
+                self.deferred.add(node)
+            elif waits or self._forks(node, inputs):
+                self.results[node] = self._convert_branches(node, inputs)
             else:
-                self.results[node] = self._convert(node)
+                self.results[node] = self._convert(node, inputs, conditions)
         except UnsupportedOpError as error:
             self.refused.add(node)
-            self.unsupported[f"{node.op} {error}".strip()].append(node.name)
+            what = str(error) if node.op == "TFLiteBuiltin" else f"{node.op} {error}"
+            self.unsupported[what.strip()].append(node.name)
 
-    def _convert(self, node: Node) -> Sequence[Value]:
+    def _forks(self, node: Node, inputs: list[Tensor]) -> bool:
+        """Whether this is a merge that a `where` cannot stand for."""
+        if (
+            node.op != "Merge"
+            or len(inputs) < 2
+            or self.deferred.intersection(t.node for t in inputs)
+        ):
+            return False
+        first, *others = map(self._value, inputs)
+        return len(others) > 1 or not self.context.same_shape(first.shape, others[0].shape)
+
+    def _convert_branches(self, node: Node, inputs: list[Tensor]) -> Sequence[Value]:
+        """An `If` that converts, once for each side, what `node` waits for and then `node`."""
+        context, outside = (
+            self.context,
+            (self.branches, self.results, self.converted, self.deferred),
+        )
+        terms = [*map(self.branches.of_tensor, inputs), *map(self.branches.of_node, node.controls)]
+        predicate = next(conditions[0].predicate for conditions in terms if conditions)
+        waiting, sides = in_order([node], within=self.deferred), []
+        for side in (True, False):
+            self.branches = outside[0].fork(Term(predicate, side))
+            self.results, self.converted = dict(outside[1]), dict(outside[2])
+            self.deferred = set(outside[3])
+            with context.branch(), branch_scope(context.bb) as finish:
+                for member in waiting:
+                    self._visit(member)
+                values = self.results.get(node) or [context.scalar(0, "bool")]
+                sides.append((values[0], finish(self._after_checks(context.tensor(values[0])))))
+        self.branches, self.results, self.converted, self.deferred = outside
+        if node in self.refused:
+            return []
+        (first, first_body), (second, second_body) = sides
+        if (first.rank, first.dtype) != (second.rank, second.dtype):
+            raise UnsupportedOpError("of branches that differ in rank")
+        chosen = context.bb.emit(
+            relax.If(context.tensor(self._value(predicate)), first_body, second_body)
+        )
+        shape = [
+            a
+            if isinstance(a, int) and isinstance(b, int) and a == b
+            else context.new_size("chosen")
+            for a, b in zip(first.shape, second.shape, strict=True)
+        ]
+        result = context.adopt(context.bb.match_cast(chosen, tensor_type(shape, first.dtype)))
+        context.tokens.append(context.tensor(result))
+        return [result]
+
+    def _convert(self, node: Node, inputs: list[Tensor], conditions: Conditions) -> Sequence[Value]:
         context, converter = self.context, CONVERTERS[node.op]
         context.op, context.node = node.op, self._label(node)
         context.wanted_on_host = node in self.wanted_on_host
-        context.guard = self.branches.guard_for(node, converter.total)
-        operands = [self._value(tensor) for tensor in self.branches.live_inputs(node)]
+        # Nodes that cannot fail are converted as if their branch were always taken.
+        if node.op == "Merge":
+            conditions = tuple(
+                t for t in self.branches.of_tensor(inputs[0]) or () if t not in conditions
+            )
+        guarded = conditions if node.op in ("Merge", "Assert") else ()
+        context.guard = tuple((self._value(predicate), side) for predicate, side in guarded)
+        operands = [self._value(tensor) for tensor in inputs]
         attributes = {key: node.attrs[key] for key in converter.attributes & node.attrs.keys()}
         key = (node.op, *operands, context.guard, repr(sorted(attributes.items())))
-        if node.op != "Const" and key in self.converted:
-            results = self.converted[key]
-        else:
+        if node.op == "Const" or key not in self.converted:
             made = self._call(converter.function, operands, attributes)
-            results = [self._share(value) for value in (made if isinstance(made, list) else [made])]
-            self.converted[key] = results
-        self.branches.leave(node, operands)
-        return results
+            self.converted[key] = [
+                self._share(x) for x in (made if isinstance(made, list) else [made])
+            ]
+        if node.op in SWITCHES and operands[1].is_constant:
+            self.branches.decided[predicate_of(node)] = bool(operands[1].elements)
+        return self.converted[key]
 
     def _call(self, function: Any, operands: list[Value], attributes: dict[str, Any]) -> Any:
         label = self.context.node
@@ -195,3 +269,14 @@ def _wanted_on_host(order: list[Node]) -> set[Node]:
                 if passes_on or position in converter.sizes
             )
     return wanted
+
+
+def _infer_ranks(order: list[Node]) -> None:
+    """Gives a placeholder of unknown rank the rank that an operator which reads it demands."""
+    for node in order:
+        ranks = CONVERTERS[node.op].ranks if node.op in CONVERTERS else {}
+        for position, (source, _) in enumerate(node.inputs):
+            while source.op == "Identity" and source.inputs and position in ranks:
+                source = source.inputs[0].node
+            if position in ranks and source.op == "Placeholder" and source.attrs["shape"] is None:
+                source.attrs["shape"] = [None] * ranks[position]

@@ -1,6 +1,6 @@
 """The neutral graph. Nodes use TensorFlow's operator names, operands and attributes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ def constant(value: Any, dtype: str | None = None, name: str = "constant") -> Te
     return Node(name, "Const", attrs={"value": lambda: array})[0]
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
+def in_order(roots: Iterable[Node], within: Container[Node] | None = None) -> list[Node]:
     """The nodes that `roots` need, each after its predecessors. A loop is cut where it closes."""
     order: list[Node] = []
     finished: dict[Node, bool] = {}
@@ -70,7 +70,8 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
                 finished[node] = False
                 stack.append((node, True))
                 if node.op != "NextIteration":
-                    stack.extend((earlier, False) for earlier in reversed(node.predecessors))
+                    earlier = reversed(node.predecessors)
+                    stack.extend((n, False) for n in earlier if within is None or n in within)
             elif not finished[node]:
                 raise InvalidModelError(f"the graph has a cycle through {node}")
     return order

@@ -8,8 +8,9 @@ from typing import Any
 import tflite
 import tvm
 
+from ..errors import InvalidModelError
 from .convert import to_relax
-from .graph import Shapes
+from .graph import Graph, Shapes
 from .readers.files import is_tflite
 from .readers.tensorflow import read_tensorflow
 from .readers.tflite import read_tflite
@@ -36,7 +37,12 @@ def from_tflite(
     source: Any, *, signature: str | None = None, shape: Shapes | None = None
 ) -> tvm.IRModule:
     """Imports a TFLite model from a path, bytes or a `tflite.Model`, as `from_tensorflow` does."""
-    return to_relax(read_tflite(source, signature), shape)
+    graph = read_tflite(source, signature)
+    if not isinstance(graph, Graph) and shape:
+        raise InvalidModelError(
+            "shape= does not apply to a TFLite model with control flow or state"
+        )
+    return to_relax(graph, shape) if isinstance(graph, Graph) else graph
 
 
 def is_tflite_source(source: Any) -> bool:

@@ -1,7 +1,7 @@
 """The table of converters."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,13 +21,19 @@ class Converter:
     folds: bool
     #: Whether it never fails, and so may run although its branch is not taken.
     total: bool
+    #: The rank that some operands must have, for inputs whose rank the model does not say.
+    ranks: Mapping[int, int]
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
 def converter(
-    *ops: str, sizes: Collection[int] = (), folds: bool = False, total: bool = False
+    *ops: str,
+    sizes: Collection[int] = (),
+    folds: bool = False,
+    total: bool = False,
+    ranks: Mapping[int, int] | None = None,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
@@ -35,7 +41,7 @@ def converter(
         for op in ops:
             if op in CONVERTERS:
                 raise ValueError(f"{op} already has a converter")
-            CONVERTERS[op] = Converter(function, attributes, sizes, folds, total)
+            CONVERTERS[op] = Converter(function, attributes, sizes, folds, total, ranks or {})
         return function
 
     return register

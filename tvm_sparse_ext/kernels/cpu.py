@@ -1,5 +1,6 @@
 """The primitives on a CPU: chunks of work on threads, with inner loops that LLVM vectorises."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -259,6 +260,41 @@ class Cpu(Primitives):
             self._reduce_range(self.let(count), segment, begin, first, end, reduction)
 
         self.split(segment_count, _work(count, segment_count, reduction.width), reduce)
+
+    def reduce_unsorted(
+        self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
+    ) -> None:
+        # Adding in place on one thread is cheaper than sorting.
+        width = reduction.width
+        sums = self.workspace([segment_count, width], dtype_of(reduction.initial))
+        tallies = [self.workspace([segment_count], dtype) for dtype in reduction.tallies]
+        each_column = (
+            self.lanes
+            if (static(width) or _TILE_COLUMNS) < _TILE_COLUMNS
+            else functools.partial(self.loop, 0)
+        )
+
+        def clear(row: Expr) -> None:
+            for tally in tallies:
+                self.store(tally, row, 0)
+            with each_column(width) as c:
+                self.store(sums, [row, c], reduction.initial)
+
+        def finish(row: Expr) -> None:
+            store = reduction.finish(row, *(self.let(tally[row]) for tally in tallies))
+            with each_column(width) as c:
+                store(sums[row, c], c)
+
+        self.map([segment_count], clear, cost=width)
+        with self.loop(0, count) as entry:
+            row = self.let(segment(entry))
+            with self.if_(row >= 0):
+                update, addends = reduction.step(entry)
+                for tally, addend in zip(tallies, addends, strict=True):
+                    self.store(tally, row, tally[row] + addend)
+                with each_column(width) as c:
+                    self.store(sums, [row, c], update(sums[row, c], c))
+        self.map([segment_count], finish, cost=width)
 
     def reduce_jobs(self, table: Buffer, kinds: Sequence[JobKind]) -> None:
         def work(kind: JobKind, job: Expr) -> Expr:

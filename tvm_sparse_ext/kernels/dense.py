@@ -30,6 +30,8 @@ COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "prod": operator.mul,
     "max": scalar.maximum,
     "min": scalar.minimum,
+    # SparseReduceMax forgets a NaN at the next element.
+    "latest_max": lambda total, x: select(total > x, total, x),
     "all": operator.and_,
     "any": operator.or_,
 }
@@ -38,6 +40,7 @@ _SHORT_SUM = 4096  # a running float32 sum of more terms drifts from TensorFlow'
 
 def identity(combiner: str, dtype: str) -> Expr:
     """The result of combining no elements."""
+    combiner = combiner.removeprefix("latest_")
     if combiner in ("max", "min"):
         if is_float(dtype):
             return const(float("-inf" if combiner == "max" else "inf"), dtype)

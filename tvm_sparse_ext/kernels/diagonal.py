@@ -4,7 +4,19 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from ..tir_utils import Dim, Expr, all_of, any_of, as_expr, clamp, equal, maximum, minimum, select
+from ..tir_utils import (
+    Dim,
+    Expr,
+    all_of,
+    any_of,
+    as_expr,
+    clamp,
+    equal,
+    maximum,
+    minimum,
+    select,
+    simplify,
+)
 from .stage import injective
 
 ALIGNMENTS = ("RIGHT_LEFT", "LEFT_LEFT", "LEFT_RIGHT", "RIGHT_RIGHT")
@@ -69,3 +81,22 @@ def matrix_set_diag(
         return result
 
     return injective("matrix_set_diag", data.shape, element)
+
+
+def matrix_diag_part(
+    data: te.Tensor, padding: te.Tensor, k: tuple[int, int], align: str
+) -> te.Tensor:
+    """The diagonals `k[0]` to `k[1]`, packed. The band must fit."""
+    band = Band(k[0], k[1], align, data.shape[-2], data.shape[-1])
+    batch = len(data.shape) - 2
+
+    def element(*index: Expr) -> Expr:
+        diagonal = band.high - (0 if band.low == band.high else index[-2])
+        step = index[-1] - band.padding(diagonal)
+        row, column = step - minimum(diagonal, 0), step + maximum(diagonal, 0)
+        inside = all_of(step >= 0, row < band.rows, column < band.columns)
+        return tirx.if_then_else(inside, data(*index[:batch], row, column), padding())
+
+    return injective(
+        "matrix_diag_part", [*data.shape[:-2], *map(simplify, band.packed_shape)], element
+    )

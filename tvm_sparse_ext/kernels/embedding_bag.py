@@ -36,8 +36,10 @@ from ..tir_utils import (
     static,
 )
 from . import scalar
+from .dense import COMBINERS
 from .messages import Piece, Text, index_message, row_message, segment_message, unsorted_message
 from .primitives import Item, Job, JobKind, Primitives, Reduction
+from .segment import empty_value, initial_value
 from .stage import opaque
 
 _CACHED_TABLE_BYTES = 1 << 20
@@ -49,13 +51,15 @@ _CACHE_LINE = 64
 class Pooling:
     """What a lookup does with its entries."""
 
-    #: sum, mean or sqrtn.
+    #: sum, mean, sqrtn, max, min or prod.
     combiner: str = "sum"
     #: Whether a total weight of zero gives 0, as opposed to dividing by it.
     safe_divide: bool = True
-    #: "strict": rows must be sorted. Otherwise they may come in any order, and an empty one gives
-    #: "zero" or the "default" id with its weight.
-    empty: str = "strict"
+    #: What the rows must be, as for `segment_reduce`: "sorted", "valid" or "any".
+    order: str = "sorted"
+    #: What an empty row gives: "zero", the "default" id with its weight, or else what it would
+    #: in `segment_reduce`.
+    empty: str = ""
     default_id: int = 0
     default_weight: float = 1.0
     #: Entries are left out if their id is below `min_id` or is `skip_id`, or with
@@ -121,7 +125,7 @@ class _Layout:
     row_stride: int
     inner_rank: int
     weight_dtype: str | None
-    strict: bool
+    order: str
     min_id: int | None
     skip_id: int | None
     positive_weights: bool
@@ -154,7 +158,7 @@ def _kind(column: Lookup | te.Tensor) -> _Kind:
         0 if rows is None else int(product(rows.shape[1:])),
         len(column.inner_shape),
         None if column.weights is None else str(column.weights.dtype),
-        p.empty == "strict",
+        p.order,
         p.min_id,
         p.skip_id,
         p.positive_weights,
@@ -224,7 +228,9 @@ def _array(k: Primitives, address: Expr, dtype: str) -> Buffer:
 
 def _describe(k: Primitives, kind: _Kind) -> Callable[[Buffer, Expr], tuple[Item, Reduction]]:
     working, width, pooling = scalar.working_dtype(kind.dtype), kind.width, kind.pooling
-    zero = const(0, working)
+    zero, combine = const(0, working), COMBINERS[pooling.combiner]
+    initial = initial_value(pooling.combiner, kind.dtype, pooling.order)
+    empty = zero if pooling.empty else empty_value(pooling.combiner, kind.dtype, pooling.order)
 
     def describe(table: Buffer, job: Expr) -> tuple[Item, Reduction]:
         field = _fields(k, table, job)
@@ -262,7 +268,7 @@ def _describe(k: Primitives, kind: _Kind) -> Callable[[Buffer, Expr], tuple[Item
             def update(total: Expr, column: Expr) -> Expr:
                 element = source[start + column].astype(working)
                 return select(
-                    keep, total + (element if weight is None else element * weight), total
+                    keep, combine(total, element if weight is None else element * weight), total
                 )
 
             tallies = [keep.astype("int64")]
@@ -287,9 +293,12 @@ def _describe(k: Primitives, kind: _Kind) -> Callable[[Buffer, Expr], tuple[Item
                     total = select(
                         filled, total, fallback * default_weight if weighted else fallback
                     )
-                if pooling.combiner != "sum" and not weighted:
+                if pooling.combiner not in ("mean", "sqrtn"):
+                    as_it_is = pooling.empty == "default" or empty.value == initial.value
+                    total = total if as_it_is else select(filled, total, empty)
+                elif not weighted:
                     total = total * scale
-                elif pooling.combiner != "sum":
+                else:
                     total = (
                         scalar.divide_no_nan(total, mass) if pooling.safe_divide else total / mass
                     )
@@ -298,7 +307,9 @@ def _describe(k: Primitives, kind: _Kind) -> Callable[[Buffer, Expr], tuple[Item
 
             return store
 
-        return entries.row, Reduction(width, zero, step, finish, ["int64", working][: 1 + weighted])
+        return entries.row, Reduction(
+            width, initial, step, finish, ["int64", working][: 1 + weighted]
+        )
 
     return describe
 
@@ -332,6 +343,9 @@ def _regularize(k: Primitives, table: Buffer, job: Expr, layout: _Layout, addres
             entries.id(minimum(entry, last_id)), entries.weight(minimum(entry, last_weight))
         )
 
+    def is_placed(entry: Expr) -> Expr:
+        return all_of(keep(entry), layout.order != "any" or entries.row(entry) >= 0)
+
     def text(which: _Field) -> Text:
         return Text(field(which).astype("uint64"))
 
@@ -346,8 +360,8 @@ def _regularize(k: Primitives, table: Buffer, job: Expr, layout: _Layout, addres
     )
     bad_row, unsorted, bad_id = k.find(
         usable,
-        lambda i: all_of(keep(i), outside(entries.row(i), bags)),
-        lambda i: all_of(layout.strict, entries.row(i) < entries.row(maximum(i - 1, 0))),
+        lambda i: all_of(is_placed(i), outside(entries.row(i), bags)),
+        lambda i: all_of(layout.order == "sorted", entries.row(i) < entries.row(maximum(i - 1, 0))),
         lambda i: all_of(keep(i), outside(entries.id(i), vocabulary)),
     )
     k.require(unsorted >= usable, text(_Field.ORDER_TEXT), unsorted)
@@ -359,8 +373,8 @@ def _regularize(k: Primitives, table: Buffer, job: Expr, layout: _Layout, addres
         with k.if_(bad < usable):
             k.map([1], lambda _, bad=bad, value=value: k.store(culprit, 0, value(bad)))
             k.fail(text(which), *index_message(k.read(culprit, 0), size)[1:])
-    if not layout.strict and layout.row_dtype:
-        _copy_sorted(k, table, job, entries, keep, address)
+    if layout.order != "sorted" and layout.row_dtype:
+        _copy_sorted(k, table, job, entries, is_placed, address)
 
 
 def _copy_sorted(
@@ -442,7 +456,7 @@ def _lookup_fields(
     def text(node: str, message: Sequence[Piece]) -> Expr:
         return k.text(f"{node}: {message[0]}" if node else str(message[0])).astype("int64")
 
-    row_words = segment_message if pooling.empty == "strict" else row_message
+    row_words = segment_message if pooling.order == "sorted" else row_message
     inner = ids.shape[1:] if rows is None else lookup.inner_shape
     return {
         **fields,

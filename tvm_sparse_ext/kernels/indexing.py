@@ -7,15 +7,18 @@ from tvm import te, tirx
 from ..tir_utils import (
     Dim,
     Expr,
+    any_of,
     as_expr,
     as_index,
     const,
     equal,
     maximum,
     minimum,
+    outside,
     ravel,
     same,
     select,
+    signed,
 )
 from .stage import injective
 
@@ -90,3 +93,45 @@ def from_scalars(values: Sequence[Dim], shape: Sequence[int], dtype: str) -> te.
         return result.astype(dtype)
 
     return injective("from_scalars", shape, element)
+
+
+def pick(data: te.Tensor, indices: te.Tensor, default: te.Tensor) -> te.Tensor:
+    """`data[indices]`, with `default`, broadcast to a row, for an index that is out of range."""
+    lead, shape = len(indices.shape), [*indices.shape, *data.shape[1:]]
+
+    def element(*i: Expr) -> Expr:
+        chosen = as_index(indices(*i[:lead]))
+        fallback = broadcast_element(default, i[lead:], shape[lead:])
+        return tirx.if_then_else(outside(chosen, data.shape[0]), fallback, data(chosen, *i[lead:]))
+
+    return injective("pick", shape, element)
+
+
+def pad(
+    data: te.Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: te.Tensor
+) -> te.Tensor:
+    def element(*index: Expr) -> Expr:
+        inner = [i - start for i, start in zip(index, before, strict=True)]
+        return tirx.if_then_else(any_of(*map(outside, inner, data.shape)), value(), data(*inner))
+
+    return injective("pad", shape, element)
+
+
+def weighted_index(indices: te.Tensor, strides: Sequence[Dim]) -> te.Tensor:
+    """For each row of coordinates, their sum weighted by `strides`. It may wrap."""
+
+    def element(i: Expr) -> Expr:
+        terms = (
+            as_index(indices[i, axis]).astype("uint64") * as_expr(stride).astype("uint64")
+            for axis, stride in enumerate(strides)
+        )
+        return signed(sum(terms, const(0, "uint64")))
+
+    return injective("weighted_index", indices.shape[:1], element)
+
+
+def one_hot(indices: te.Tensor, depth: Dim, on: te.Tensor, off: te.Tensor) -> te.Tensor:
+    def element(*i: Expr) -> Expr:
+        return select(equal(as_index(indices(*i[:-1])), i[-1]), on(), off())
+
+    return injective("one_hot", [*indices.shape, depth], element)

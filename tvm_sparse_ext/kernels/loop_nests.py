@@ -14,6 +14,8 @@ from ..tir_utils import (
     Expr,
     as_expr,
     dtype_of,
+    is_float,
+    is_integer,
     kernel_with_body,
     loads_in,
     minimum,
@@ -186,9 +188,15 @@ class _Writer:
 
         def call(made: Expr) -> Expr:
             form = scalar.VECTOR_FORMS.get(made.op.name.rpartition(".")[2])
-            if form is None or not isinstance(self.k, Cpu) or dtype_of(made) != "float32":
+            if form is None or dtype_of(made) != "float32":
                 return made
             return form(made.args[0] if guarded else self.k.let(made.args[0]))
+
+        def cast(made: Expr) -> Expr:
+            if guarded or not (is_float(dtype_of(made.value)) and is_integer(dtype_of(made))):
+                return made
+            # Through memory, or TVM's integer analysis follows it into a division and fails.
+            return self.k.cell(made.value).get().astype(dtype_of(made))
 
         guarded = "if_then_else" in _calls(stage.value)
         typed = {
@@ -196,7 +204,9 @@ class _Writer:
             for variable, value in values.items()
         }
         located = substitute(stage.value, typed)
-        return tvm_ffi.structural_map(located, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call)])
+        return tvm_ffi.structural_map(
+            located, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call), (tirx.Cast, cast)]
+        )
 
     def _map(self, stage: _Stage) -> None:
         def body(*index: Expr) -> None:

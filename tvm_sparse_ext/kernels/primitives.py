@@ -7,7 +7,7 @@ A primitive may write a callback's statements more than once.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from tvm import tirx
@@ -195,6 +195,28 @@ class Primitives(Builder, ABC):
             self.scan(digits * runs, counts.__getitem__, lambda i, s: self.store(cursors, i, s))
             self.map([runs], move_run, cost=4 * run_length)
         return order, keys
+
+    def reduce_unsorted(
+        self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
+    ) -> None:
+        """`reduce_segments` for segments in any order. An entry of a negative one is left out."""
+        starts = self.scratch([segment_count + 2], "int64")
+        ranks, order = (self.scratch([count], "int64") for _ in range(2))
+        self.sort(
+            count,
+            lambda i: select(segment(i) < 0, segment_count, segment(i)),
+            segment_count + 1,
+            starts,
+            ranks,
+        )
+        self.map([count], lambda i: self.store(order, ranks[i], i))
+        in_order = replace(reduction, step=lambda rank: reduction.step(self.let(order[rank])))
+        self.reduce_segments(
+            self.read(starts, segment_count),
+            lambda rank: segment(order[rank]),
+            segment_count,
+            in_order,
+        )
 
     def compact(self, count: Dim, keep: Item, emit: Callable[[Expr, Expr], None]) -> None:
         """Calls `emit(position, number kept before it)` for each position that is kept."""

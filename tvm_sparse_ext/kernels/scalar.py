@@ -1,12 +1,24 @@
 """Functions of scalars whose edge cases differ between TensorFlow and stock TVM."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import tirx
 
-from ..tir_utils import Expr, all_of, any_of, const, dtype_of, equal, is_float, negate, select
+from ..tir_utils import (
+    Expr,
+    all_of,
+    any_of,
+    const,
+    dtype_of,
+    equal,
+    is_float,
+    negate,
+    select,
+    static,
+)
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {}
 
@@ -78,7 +90,10 @@ def _c_function(name: str, *operands: Expr) -> Expr:
 
 def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     """The truncated quotient and remainder of integers, without the traps of 0 and MIN / -1."""
-    zero, one = like(0, x), like(1, x)
+    zero, one, dtype = like(0, x), like(1, x), dtype_of(y)
+    if static(y) is None:
+        # Under `select(y != 0, ...)` TVM would drop the guard below, although both sides run.
+        y = tirx.reinterpret(dtype, y.astype(dtype[1:] if dtype[0] == "u" else f"u{dtype}"))
     negates = const(False, "bool") if dtype_of(x).startswith("u") else equal(y, like(-1, y))
     safe = select(any_of(equal(y, zero), negates), one, y)
     return select(negates, zero - x, tirx.truncdiv(x, safe)), tirx.truncmod(x, safe)
@@ -107,6 +122,55 @@ def floor_mod(x: Expr, y: Expr) -> Expr:
     remainder = _c_function("fmod", x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
     return select(_rounded_up(remainder, y), remainder + y, remainder)
 
+
+@_listed
+def truncate_mod(x: Expr, y: Expr) -> Expr:
+    return _c_function("fmod", x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
+
+
+@_listed
+def multiply_no_nan(x: Expr, y: Expr) -> Expr:
+    return select(equal(y, like(0, y)), like(0, x), x * y)
+
+
+@_listed
+def sign(x: Expr) -> Expr:
+    zero = like(0, x)
+    return select(x > zero, like(1, x), select(x < zero, zero - like(1, x), x))
+
+
+@_listed
+def is_finite(x: Expr) -> Expr:
+    return tirx.abs(x) < like(math.inf, x)
+
+
+@_listed
+def is_infinite(x: Expr) -> Expr:
+    return equal(tirx.abs(x), like(math.inf, x))
+
+
+@_listed
+def expm1(x: Expr) -> Expr:
+    if dtype_of(x) != "float32":
+        return _c_function("expm1", x)
+    near = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
+    return select(tirx.abs(x) < like(0.5, x), near, tirx.exp(x) - like(1, x))
+
+
+@_listed
+def elu(x: Expr) -> Expr:
+    return select(x < like(0, x), expm1(x), x)
+
+
+@_listed
+def softplus(x: Expr) -> Expr:
+    return relu(x) + _c_function("log1p", tirx.exp(-tirx.abs(x)))
+
+
+FUNCTIONS.update(is_nan=is_nan, round=tirx.nearbyint)
+FUNCTIONS.update(
+    {name: functools.partial(_c_function, name) for name in ("log1p", "erf", "erfc", "tan")}
+)
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a multiple of the first is exact in float32
 
@@ -144,4 +208,4 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 VECTOR_FORMS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh}
-"""For float32 on a CPU, where TVM's own call the C library one element at a time."""
+"""For float32. TVM's own go one element at a time on a CPU, and are approximate on a GPU."""

@@ -3,14 +3,29 @@
 from .checks import after, check_all, check_sizes
 from .definition import emit
 from .dense import elementwise, reduce
-from .diagonal import matrix_set_diag
+from .diagonal import matrix_diag_part, matrix_set_diag
 from .embedding_bag import embedding_bags
 from .fill_empty_rows import sparse_fill_empty_rows
-from .indexing import broadcast, copy, from_scalars, gather, gather_nd, tile, window
+from .indexing import (
+    broadcast,
+    copy,
+    from_scalars,
+    gather,
+    gather_nd,
+    in_bounds,
+    one_hot,
+    pad,
+    pick,
+    tile,
+    weighted_index,
+    window,
+)
 from .matmul import pack_panels, packed_matmul
+from .ordering import merge_rows, run_ids, search_sorted, sort_order, top_positions
 from .reshape import sparse_reshape
 from .segment import segment_count, segment_reduce
 from .selection import nonzero, unique
+from .sequences import cumsum, iota, partition, row_ids, stitch
 from .to_dense import sparse_to_dense
 
 __all__ = [
@@ -19,23 +34,39 @@ __all__ = [
     "check_all",
     "check_sizes",
     "copy",
+    "cumsum",
     "elementwise",
     "embedding_bags",
     "emit",
     "from_scalars",
     "gather",
     "gather_nd",
+    "in_bounds",
+    "iota",
+    "matrix_diag_part",
     "matrix_set_diag",
+    "merge_rows",
     "nonzero",
+    "one_hot",
     "pack_panels",
     "packed_matmul",
+    "pad",
+    "partition",
+    "pick",
     "reduce",
+    "row_ids",
+    "run_ids",
+    "search_sorted",
     "segment_count",
     "segment_reduce",
+    "sort_order",
     "sparse_fill_empty_rows",
     "sparse_reshape",
     "sparse_to_dense",
+    "stitch",
     "tile",
+    "top_positions",
     "unique",
+    "weighted_index",
     "window",
 ]

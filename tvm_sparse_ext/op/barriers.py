@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tvm import relax
 
-from ..relax_utils import bound_value, map_operands, variables_in, with_blocks
+from ..relax_utils import bound_value, map_branches, map_operands, variables_in, with_blocks
 from ..tir_utils import Expr, symbols_in
 from .checks import CHECK_SIZES
 
@@ -24,7 +24,12 @@ def split_blocks(function: relax.Function) -> relax.Function:
         named.update(fresh)
         return bool(fresh) or CHECK_SIZES.matches(binding.value)
 
-    return _regroup(function, is_barrier)
+    function = _regroup(function, is_barrier)
+    blocks = [
+        type(block)([map_branches(b, split_blocks) for b in block.bindings])
+        for block in function.body.blocks
+    ]
+    return with_blocks(function, blocks)
 
 
 def join_blocks(function: relax.Function) -> relax.Function:
@@ -32,13 +37,23 @@ def join_blocks(function: relax.Function) -> relax.Function:
     return _regroup(function, lambda _: False)
 
 
+def _block_kind(binding: relax.Binding) -> type:
+    value = binding.value
+    stays = isinstance(value, relax.If | relax.Function) or relax.analysis.contains_impure_call(
+        value
+    )
+    return relax.BindingBlock if stays else relax.DataflowBlock
+
+
 def _regroup(
     function: relax.Function, ends_block: Callable[[relax.Binding], bool]
 ) -> relax.Function:
+    """Also moves every pure binding other than an `If` into a dataflow block."""
     groups: list[tuple[type, list[relax.Binding]]] = []
-    for kind, blocks in itertools.groupby(function.body.blocks, type):
+    every = (binding for block in function.body.blocks for binding in block.bindings)
+    for kind, run in itertools.groupby(every, _block_kind):
         groups.append((kind, []))
-        for binding in (binding for block in blocks for binding in block.bindings):
+        for binding in run:
             groups[-1][1].append(binding)
             if ends_block(binding) and kind is relax.DataflowBlock:
                 groups.append((kind, []))

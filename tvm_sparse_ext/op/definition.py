@@ -11,6 +11,7 @@ from tvm import relax, tirx
 from ..errors import InvalidInputError
 from ..relax_utils import attributes_of, fields, known_shape, shape_of, tensor_type
 from ..tir_utils import Expr, as_expr, dtype_of, symbols_in
+from .kernel_calls import call_kernel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,7 +40,9 @@ class Operator:
 
     def __call__(self, *operands: Any, **attributes: Any) -> relax.Call:
         arguments = [_operand(operand) for operand in operands]
-        given = {key: value for key, value in attributes.items() if value not in (None, "")}
+        given = {
+            key: value for key, value in attributes.items() if value is not None and value != ""
+        }
         attrs = tvm.ir.make_node("ir.DictAttrs", **given) if given else None
         return relax.Call(tvm.ir.Op.get(self._key), arguments, attrs)
 
@@ -62,6 +65,14 @@ class Operator:
 
         self._register("FLegalize", legalize)
         return function
+
+    def is_kernel(self, compute: Callable[..., Any]) -> None:
+        """A legalization that passes the operands and the attributes straight to one kernel."""
+
+        @self.legalization
+        def legalize(bb: relax.BlockBuilder, *operands: Expr, **attributes: Any) -> Expr:
+            unpacked = (list(x.fields) if isinstance(x, relax.Tuple) else x for x in operands)
+            return call_kernel(bb, compute, *unpacked, **attributes)
 
     def result_types(self, call: relax.Call) -> list[Any]:
         attributes = attributes_of(call)

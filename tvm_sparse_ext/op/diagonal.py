@@ -1,4 +1,4 @@
-"""MatrixSetDiag."""
+"""MatrixSetDiag and MatrixDiagPart."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -9,7 +9,7 @@ from ..errors import InvalidInputError
 from ..kernels import diagonal as kernels
 from ..kernels.diagonal import ALIGNMENTS, Band
 from ..kernels.messages import Requirement
-from ..relax_utils import shape_of
+from ..relax_utils import shape_of, tensor_type
 from ..tir_utils import Dim, Expr, describe, dtype_of, is_false, simplify
 from .checks import equal_shapes, require
 from .definition import Operator
@@ -17,6 +17,7 @@ from .kernel_calls import call_kernel
 from .operands import expect, expect_equal, tensor_shape
 
 MATRIX_SET_DIAG = Operator("matrix_set_diag")
+MATRIX_DIAG_PART = Operator("matrix_diag_part")
 
 
 @MATRIX_SET_DIAG.builder
@@ -91,3 +92,39 @@ def _legalize(
     # The check hangs on the small operand, so that `data` still fuses with what makes it.
     diagonal = require(bb, diagonal, [band_fits(band), packed], node)
     return call_kernel(bb, kernels.matrix_set_diag, data, diagonal, k, align)
+
+
+@MATRIX_DIAG_PART.builder
+def matrix_diag_part(
+    data: Expr,
+    padding: Expr,
+    k: int | Sequence[int] = 0,
+    align: str = "RIGHT_LEFT",
+    *,
+    node: str = "",
+) -> relax.Call:
+    """The diagonals `k` of each matrix, packed as `matrix_set_diag` takes them. The scalar
+    `padding` fills what the shorter ones leave."""
+    return MATRIX_DIAG_PART(data, padding, k=band_ends(k), align=align, node=node)
+
+
+@MATRIX_DIAG_PART.relation
+def _part_type(
+    data: Expr, padding: Expr, k: tuple[int, int], align: str, node: str = ""
+) -> relax.TensorType:
+    shape = tensor_shape(data, "data")
+    tensor_shape(padding, "padding", [0], [dtype_of(data)])
+    return tensor_type(packed_shape(shape, checked_band(shape, k, align)), dtype_of(data))
+
+
+@MATRIX_DIAG_PART.legalization
+def _legalize_part(
+    bb: relax.BlockBuilder,
+    data: Expr,
+    padding: Expr,
+    k: tuple[int, int],
+    align: str,
+    node: str = "",
+) -> Expr:
+    padding = require(bb, padding, [band_fits(checked_band(shape_of(data), k, align))], node)
+    return call_kernel(bb, kernels.matrix_diag_part, data, padding, k, align)

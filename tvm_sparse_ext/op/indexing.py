@@ -20,6 +20,11 @@ GATHER_ND = Operator("gather_nd")
 WINDOW = Operator("window")
 BROADCAST = Operator("broadcast")
 TILE = Operator("tile")
+PICK = Operator("pick")
+PAD = Operator("pad")
+WEIGHTED_INDEX = Operator("weighted_index")
+IN_BOUNDS = Operator("in_bounds")
+ONE_HOT = Operator("one_hot")
 COPY = Operator("copy")
 FROM_SCALARS = Operator("from_scalars")
 
@@ -102,13 +107,6 @@ def _window_type(data: Expr, _begin: Expr, shape: Expr, strides: Sequence[int]) 
     return tensor_type(shape_of(shape), dtype_of(data))
 
 
-@WINDOW.legalization
-def _legalize_window(
-    bb: relax.BlockBuilder, data: Expr, begin: Expr, shape: Expr, strides: Sequence[int]
-) -> Expr:
-    return call_kernel(bb, kernels.window, data, list(begin), shape_of(shape), strides)
-
-
 @BROADCAST.builder
 def broadcast(data: Expr, shape: Any) -> relax.Call:
     """Broadcasts `data`, each of whose sizes must equal that of `shape` or be 1 at run time."""
@@ -128,16 +126,6 @@ def _repeated_type(data: Expr, shape: Expr) -> Any:
     return tensor_type(shape_of(shape), dtype_of(data))
 
 
-@BROADCAST.legalization
-def _legalize_broadcast(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
-    return call_kernel(bb, kernels.broadcast, data, shape_of(shape))
-
-
-@TILE.legalization
-def _legalize_tile(bb: relax.BlockBuilder, data: Expr, shape: Expr) -> Expr:
-    return call_kernel(bb, kernels.tile, data, shape_of(shape))
-
-
 @FROM_SCALARS.builder
 def from_scalars(values: Sequence[Dim], shape: Sequence[int], dtype: str) -> relax.Call:
     """A small tensor that holds integer expressions, in row-major order."""
@@ -147,13 +135,6 @@ def from_scalars(values: Sequence[Dim], shape: Sequence[int], dtype: str) -> rel
 @FROM_SCALARS.relation
 def _from_scalars_type(_values: Expr, shape: Sequence[int], dtype: str) -> Any:
     return tensor_type(shape, dtype)
-
-
-@FROM_SCALARS.legalization
-def _legalize_from_scalars(
-    bb: relax.BlockBuilder, values: Expr, shape: Sequence[int], dtype: str
-) -> Expr:
-    return call_kernel(bb, kernels.from_scalars, list(values), shape, dtype)
 
 
 @COPY.builder
@@ -170,3 +151,81 @@ def _copy_type(data: Expr) -> Any:
 @COPY.legalization
 def _legalize_copy(bb: relax.BlockBuilder, data: Expr) -> Expr:
     return call_kernel(bb, kernels.broadcast, data, shape_of(data), name="copy")
+
+
+@PICK.builder
+def pick(data: Expr, indices: Expr, default: Expr) -> relax.Call:
+    """`data[indices]`, with `default`, which must broadcast to a row, where one is out of range."""
+    return PICK(data, indices, default)
+
+
+@PICK.relation
+def _pick_type(data: Expr, indices: Expr, default: Expr) -> Any:
+    row = tensor_shape(data, "data", (), [dtype_of(default)])[1:]
+    expect(default.ty.ndim < data.ty.ndim, "the default must broadcast to a row")
+    return tensor_type([*tensor_shape(indices, "indices", (), INDEX_DTYPES), *row], dtype_of(data))
+
+
+@PAD.builder
+def pad(data: Expr, before: Sequence[Dim], shape: Any, value: Expr) -> relax.Call:
+    """`data` at the offset `before` in a tensor of `shape` that is otherwise the scalar `value`."""
+    return PAD(data, before, as_shape(shape), value)
+
+
+@PAD.relation
+def _pad_type(data: Expr, _before: Expr, shape: Expr, value: Expr) -> Any:
+    tensor_shape(value, "the value", [0], [dtype_of(data)])
+    return tensor_type(shape_of(shape), dtype_of(data))
+
+
+@WEIGHTED_INDEX.builder
+def weighted_index(indices: Expr, strides: Sequence[Dim]) -> relax.Call:
+    """The int64 sum of each row's coordinates times `strides`. Nothing is checked."""
+    return WEIGHTED_INDEX(indices, strides)
+
+
+@WEIGHTED_INDEX.relation
+def _weighted_type(indices: Expr, strides: Expr) -> Any:
+    count, width = tensor_shape(indices, "indices", [2], _GATHER_DTYPES)
+    expect(static(width) == len(strides), f"each index must have {len(strides)} coordinates")
+    return tensor_type([count], "int64")
+
+
+@IN_BOUNDS.builder
+def in_bounds(indices: Expr, sizes: Sequence[Dim], *, node: str = "") -> relax.Call:
+    """`indices`, once each row's coordinates have been checked against `sizes`."""
+    return IN_BOUNDS(indices, sizes, node=node)
+
+
+@IN_BOUNDS.relation
+def _in_bounds_type(indices: Expr, sizes: Expr, node: str = "") -> Any:
+    _weighted_type(indices, sizes)
+    return indices.ty
+
+
+@IN_BOUNDS.legalization
+def _legalize_in_bounds(bb: relax.BlockBuilder, indices: Expr, sizes: Expr, node: str = "") -> Expr:
+    return _checked(bb, indices, list(sizes), all_of(), node)
+
+
+@ONE_HOT.builder
+def one_hot(indices: Expr, depth: Dim, on: Expr, off: Expr) -> relax.Call:
+    """A last axis of `depth` that is `on` at each index and `off` elsewhere."""
+    return ONE_HOT(indices, depth, on, off)
+
+
+@ONE_HOT.relation
+def _one_hot_type(indices: Expr, depth: Expr, on: Expr, off: Expr) -> Any:
+    for value in (on, off):
+        tensor_shape(value, "each value", [0], [dtype_of(on)])
+    return tensor_type([*tensor_shape(indices, "indices"), depth], dtype_of(on))
+
+
+PICK.is_kernel(kernels.pick)
+PAD.is_kernel(kernels.pad)
+WEIGHTED_INDEX.is_kernel(kernels.weighted_index)
+ONE_HOT.is_kernel(kernels.one_hot)
+WINDOW.is_kernel(kernels.window)
+BROADCAST.is_kernel(kernels.broadcast)
+TILE.is_kernel(kernels.tile)
+FROM_SCALARS.is_kernel(kernels.from_scalars)

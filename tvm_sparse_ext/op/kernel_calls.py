@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import tvm
 from tvm import relax, te, topi
 from tvm.relax.utils import gen_call_tir_inputs
 
 from ..kernels.loop_nests import SCHEDULED, reschedule
 from ..kernels.stage import on_gpu
-from ..tir_utils import Expr
+from ..tir_utils import Expr, symbols_in
 
 _INJECTIVE, _OPAQUE = 2, 8  # FuseOps' patterns
 _scheduled_later = ContextVar("scheduled_later", default=False)
@@ -42,13 +43,15 @@ def call_kernel(
         return results
 
     function, arguments, types = gen_call_tir_inputs(traced, *operands, **options)
-    [stage] = stages
+    [stage], scalars = stages, [x for x in arguments if tvm.ir.is_prim_expr(x)]
     by_hand = isinstance(stage, te.ExternOp)
     if not by_hand and on_gpu() and not _scheduled_later.get():
         # TVM's own schedules launch an empty grid, which is an error, for an empty tensor.
         function, by_hand = reschedule(function), True
     if by_hand:
         function = function.with_attrs({"op_pattern": _OPAQUE, SCHEDULED: True})
+    elif set(symbols_in(scalars)) - set(symbols_in([*types, *(x.ty for x in arguments)])):
+        function = function.with_attr("op_pattern", _OPAQUE)  # FuseTIR fails on such a scalar
     elif stage.tag == topi.tag.INJECTIVE and not any(
         isinstance(x.op, te.ComputeOp) for x in stage.input_tensors
     ):

@@ -15,7 +15,8 @@ from .operands import INDEX_DTYPES, expect, expect_equal, tensor_shape
 SEGMENT_COUNT = Operator("segment_count")
 SEGMENT_REDUCE = Operator("segment_reduce")
 
-_COMBINERS = ("sum", "mean", "sqrtn", "prod", "max", "min")
+_COMBINERS = ("sum", "mean", "sqrtn", "prod", "max", "min", "latest_max")
+_ORDERS = ("sorted", "valid", "any")
 
 
 @SEGMENT_COUNT.builder
@@ -46,24 +47,37 @@ def segment_reduce(
     indices: Expr | None = None,
     *,
     combiner: str,
+    order: str = "sorted",
     node: str = "",
 ) -> relax.Call:
     """Combines row `indices[i]` of `data`, or row `i`, into row `segment_ids[i]` of the result.
 
-    The ids are sorted and in `[0, segments)`. `combiner` is sum, mean, sqrtn, prod, max or min.
-    A segment with no rows gives 0, or 1 for prod.
+    `combiner` is sum, mean, sqrtn, prod, max or min. With an `order` of "sorted" or "valid" the ids
+    are in `[0, segments)`, and a segment with no rows gives 0, or 1 for prod. With "any", as in
+    TensorFlow's unsorted operators, negative ids are left out, and max and min start from the
+    finite ends of the type.
     """
     optional = [] if indices is None else [indices]
-    return SEGMENT_REDUCE(data, segment_ids, segments, *optional, combiner=combiner, node=node)
+    return SEGMENT_REDUCE(
+        data, segment_ids, segments, *optional, combiner=combiner, order=order, node=node
+    )
 
 
 @SEGMENT_REDUCE.relation
 def _reduce_type(
-    data: Expr, ids: Expr, segments: Expr, indices: Expr = None, *, combiner: str, node: str = ""
+    data: Expr,
+    ids: Expr,
+    segments: Expr,
+    indices: Expr = None,
+    *,
+    combiner: str,
+    order: str,
+    node: str = "",
 ) -> Any:
     shape = tensor_shape(data, "data")
     expect(len(shape) > 0, "data must not be a scalar")
     expect(combiner in _COMBINERS, f"combiner must be one of {', '.join(_COMBINERS)}")
+    expect(order in _ORDERS, f"order must be one of {', '.join(_ORDERS)}")
     expect(combiner != "sqrtn" or is_float(dtype_of(data)), "sqrtn needs floating-point data")
     [count] = tensor_shape(ids, "segment_ids", [1], INDEX_DTYPES)
     rows = shape if indices is None else tensor_shape(indices, "indices", [1], INDEX_DTYPES)
@@ -80,6 +94,7 @@ def _legalize_reduce(
     indices: Expr = None,
     *,
     combiner: str,
+    order: str = "sorted",
     node: str = "",
 ) -> Expr:
     rows = shape_of(data if indices is None else indices)[:1]
@@ -88,4 +103,6 @@ def _legalize_reduce(
         valid_shape([segments, *shape_of(data)[1:]]),
     ]
     ids = require(bb, ids, requirements, node)
-    return call_kernel(bb, kernels.segment_reduce, data, ids, segments, combiner, indices, node)
+    return call_kernel(
+        bb, kernels.segment_reduce, data, ids, segments, combiner, indices, order, node
+    )

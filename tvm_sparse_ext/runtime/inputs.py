@@ -49,7 +49,9 @@ def _is_whole(composite: Composite, given: Mapping[str, Any], signature: Signatu
     if isinstance(value, np.ndarray):
         return False
     if not isinstance(value, list | tuple):
-        return isinstance(value, Mapping) or not hasattr(value, "__array__") or _is_ragged(value)
+        return _is_ragged(value) or not (
+            hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+        )
     owner = next((c for c in signature.composites if composite.name in c.parts), None)
     return owner is None or not all(p in given or p in signature.unused for p in owner.parts)
 

@@ -6,6 +6,7 @@ from .fuse_lookups import FuseLookups
 from .group_lookups import GroupLookups
 from .lower_calls import BoundAllocations, DropOrdering
 from .merge_checks import MergeChecks
+from .merge_shards import MergeShards
 from .pack_matmuls import PackMatmuls
 from .schedule_kernels import ScheduleKernels
 from .simplify_sparse import SimplifySparse
@@ -18,6 +19,7 @@ __all__ = [
     "FuseLookups",
     "GroupLookups",
     "MergeChecks",
+    "MergeShards",
     "PackMatmuls",
     "ScheduleKernels",
     "SimplifySparse",

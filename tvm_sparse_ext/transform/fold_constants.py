@@ -60,7 +60,7 @@ def _fold(block: Block) -> None:
             needed += variables_in(known[variable].value)
     if not wanted:
         return
-    results = dict(zip(wanted, _evaluate(list(known.values()), list(wanted)), strict=True))
+    results = dict(zip(wanted, evaluate(list(known.values()), list(wanted)), strict=True))
     for binding in block.bindings:
         folded = results.get(binding.var)
         block.carry(
@@ -69,7 +69,7 @@ def _fold(block: Block) -> None:
     block.commit()
 
 
-def _evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runtime.Tensor]:
+def evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runtime.Tensor]:
     # The constants become parameters, since TVM's passes copy and hash constants.
     parameters: dict[Expr, Expr] = {}
     renamed: dict[Expr, Expr] = {}

@@ -113,7 +113,7 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
             return None
         (table, ids), id_node = gather.args, _node(gather)
     shape = shape_of(table)
-    if combiner not in ("sum", "mean", "sqrtn") or (weights is not None and combiner != "sum"):
+    if combiner == "latest_max" or (weights is not None and combiner in ("mean", "sqrtn")):
         raise Declined(value, f"the combiner is {combiner}")
     if len(shape) != 2 or not static(shape[1]) or static(shape[0]) == 0:
         raise Declined(value, "the table is empty, or is not a matrix of static width")
@@ -132,7 +132,9 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
         )
     lengths = equal_shapes("segment_ids", shape_of(rows), shape_of(ids))
     block.require([lengths, valid_shape([count, shape[1]])], _node(value))
-    pooling = Pooling(combiner, row_node=_node(value), id_node=id_node)
+    pooling = Pooling(
+        combiner, order=attributes_of(value)["order"], row_node=_node(value), id_node=id_node
+    )
     return Bags(count, [Lookup(table, ids, shape_of(rows)[0], rows, weights, (), pooling)]).call()
 
 
@@ -162,6 +164,8 @@ def _fold_division(block: Block, value: Expr) -> Expr | None:
     weights = matching.as_vector(block, terms)
     if weights is None or not block.same(weights, matching.unbroadcast(block, lookup.weights)):
         return None
+    if attributes_of(total)["order"] != lookup.pooling.order:
+        return None
     if not block.same(total.args[1], lookup.rows) or not same(total.args[2], count):
         return None
     block.require(
@@ -181,9 +185,7 @@ def _fills_alike(block: Block, fill: relax.Call | None, indices: Expr, count: Di
 @_on_lookup
 def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     """Rows, ids and weights that all come from SparseFillEmptyRows."""
-    column = lookup.pooling.empty == "strict" and matching.as_column(
-        block, lookup.rows, narrowed=True
-    )
+    column = not lookup.pooling.empty and matching.as_column(block, lookup.rows, narrowed=True)
     fill = block.member(column[0], SPARSE_FILL_EMPTY_ROWS, 0) if column and column[1] == 0 else None
     if fill is None:
         return None
@@ -219,6 +221,7 @@ def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     )
     return _with(
         unfolded,
+        order="valid",
         empty="default",
         default_id=ids[1],
         default_weight=weights[1],
@@ -292,7 +295,7 @@ def _with_conditions(block: Block, lookup: Lookup, mask: Expr) -> Lookup | None:
 def _fold_filter(block: Block, _count: Dim, lookup: Lookup) -> Lookup | None:
     """Rows, ids and weights that were all filtered by one mask."""
     rows = lookup.rows is not None and matching.as_filtered(block, lookup.rows)
-    if not rows or lookup.pooling.empty == "strict":
+    if not rows or lookup.pooling.order == "sorted":
         return None
     mask, gather = rows[1], block.definition(lookup.rows)
     parts = {}
@@ -314,7 +317,7 @@ def _fold_filter(block: Block, _count: Dim, lookup: Lookup) -> Lookup | None:
 def _fold_reshape(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     """Indices whose leading axes SparseReshape has merged into the row."""
     call = None if lookup.rows is None else block.member(lookup.rows, SPARSE_RESHAPE, 0)
-    if call is None or lookup.inner_shape or lookup.pooling.empty == "strict":
+    if call is None or lookup.inner_shape or not lookup.pooling.empty:
         return None
     indices, shapes = call.args[0], call.args[1:]
     old, new = (shape_of(x) if isinstance(x, relax.ShapeExpr) else [] for x in shapes)
@@ -336,7 +339,7 @@ def _fold_dense_ids(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     shape = shape_of(ids)
     if len(shape) != 2 or not same(shape[0], count) or not same_shape(shape_of(mask), shape):
         raise Declined(nonzero, "the dense ids are not a matrix with a row for each bag")
-    if lookup.weights is not None or lookup.pooling.empty == "strict" or lookup.inner_shape:
+    if lookup.weights is not None or not lookup.pooling.empty or lookup.inner_shape:
         raise Declined(nonzero, "dense ids fuse only in a safe lookup without weights")
     dense = replace(lookup, ids=ids, rows=None, entries=product(shape))
     tested = _with_conditions(block, dense, mask)

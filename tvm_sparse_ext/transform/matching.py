@@ -18,7 +18,7 @@ _STOCK_ELEMENTWISE = frozenset(
     f"relax.{name}"
     for name in """abs add astype divide equal exp greater greater_equal less less_equal log
     logical_and logical_not logical_or multiply negative not_equal power rsqrt sigmoid sqrt subtract
-    tanh trunc where maximum minimum nn.relu""".split()
+    tanh trunc floor ceil sin cos where maximum minimum nn.relu""".split()
 )
 
 

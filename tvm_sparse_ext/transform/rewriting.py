@@ -1,5 +1,6 @@
 """Applies small rules to the bindings of dataflow blocks."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from .. import op
 from ..op.barriers import join_blocks, split_blocks
 from ..op.checks import Requirement, check_requirements
 from ..op.definition import Operator
-from ..relax_utils import attributes_of, bound_value, variables_in, with_blocks
+from ..relax_utils import attributes_of, bound_value, map_branches, variables_in, with_blocks
 from ..tir_utils import Expr, symbols_in
 
 Rule = Callable[["Block", Expr], Expr | None]
@@ -42,7 +43,7 @@ class Block:
         self._outside = outside
         self._values: dict[Expr, Expr] = {b.var: b.value for b in bindings}
         self._uses: Counter[Expr] | None = None
-        self._emitted: list[relax.Binding] = []
+        self.emitted: list[relax.Binding] = []
         self._kept: list[Expr] = []
         self._bb = relax.BlockBuilder()
         #: Why a rule declined, by the node that it was looking at.
@@ -92,6 +93,12 @@ class Block:
 
     # Adding
 
+    def scratch(self) -> "Block":
+        """A block that sees the same values, and whose `emitted` bindings go nowhere."""
+        other = Block([], self._outside)
+        other._values = dict(self._values)
+        return other
+
     def emit(self, value: Expr) -> Expr:
         """Binds a value, whose operands are bound already, before the binding being rewritten."""
         value = self._bb.normalize(value)
@@ -115,7 +122,7 @@ class Block:
         self._add(binding)
 
     def _add(self, binding: relax.Binding) -> None:
-        self._emitted.append(binding)
+        self.emitted.append(binding)
         self._values[binding.var] = binding.value
 
     # Rewriting
@@ -148,22 +155,22 @@ class Block:
         """Makes what was emitted or carried the block's bindings, less those that nothing needs."""
         if self._kept:
             self._tie_kept()
-        changed = len(self._emitted) != len(self.bindings) or any(
-            new is not old for new, old in zip(self._emitted, self.bindings, strict=True)
+        changed = len(self.emitted) != len(self.bindings) or any(
+            new is not old for new, old in zip(self.emitted, self.bindings, strict=True)
         )
         if changed:
-            self.bindings, self._uses = self._live(self._emitted), None
-        self._emitted = []
+            self.bindings, self._uses = self._live(self.emitted), None
+        self.emitted = []
 
     def _tie_kept(self) -> None:
-        results = (b for b in reversed(self._emitted) if not isinstance(b.var, relax.DataflowVar))
-        last = next(results, self._emitted[-1])
-        place = next(i for i, binding in enumerate(self._emitted) if binding is last)
-        later, self._emitted = self._emitted[place + 1 :], self._emitted[:place]
+        results = (b for b in reversed(self.emitted) if not isinstance(b.var, relax.DataflowVar))
+        last = next(results, self.emitted[-1])
+        place = next(i for i, binding in enumerate(self.emitted) if binding is last)
+        later, self.emitted = self.emitted[place + 1 :], self.emitted[:place]
         inner = relax.DataflowVar("lv", last.var.ty)
         self._add(bound_value(last, inner, last.value))
         self.rebind(last.var, op.after(inner, *self._kept))
-        self._emitted += later
+        self.emitted += later
         self._kept = []
 
     def definitions(self, bindings: Iterable[relax.Binding]) -> list[list[Expr]]:
@@ -192,19 +199,25 @@ def reads(binding: relax.Binding) -> list[Expr]:
     return [*variables_in(binding.value), *symbols_in([binding.value, binding.var.ty])]
 
 
-def rewrite_blocks(function: relax.Function, rewrite: Callable[[Block], Any]) -> relax.Function:
+def rewrite_blocks(
+    function: relax.Function, rewrite: Callable[[Block], Any], named: Sequence[Expr] = ()
+) -> relax.Function:
+    """`named` are the symbols that an enclosing function has defined, for a branch."""
     function = join_blocks(function)
     blocks = list(function.body.blocks)
+    named = [*named, *symbols_in([parameter.ty for parameter in function.params])]
     for place, old in enumerate(blocks):
         if isinstance(old, relax.DataflowBlock):
-            before = [parameter.ty for parameter in function.params]
-            before += [b.var.ty for block in blocks[:place] for b in block.bindings]
-            outside = _Outside(
-                symbols_in(before), symbols_in([*blocks[place + 1 :], function.body.body])
+            block = Block(
+                old.bindings,
+                _Outside(named, symbols_in([*blocks[place + 1 :], function.body.body])),
             )
-            block = Block(old.bindings, outside)
             rewrite(block)
             blocks[place] = relax.DataflowBlock(block.bindings)
+        else:
+            inside = functools.partial(rewrite_blocks, rewrite=rewrite, named=named)
+            blocks[place] = relax.BindingBlock([map_branches(b, inside) for b in old.bindings])
+        named = [*named, *symbols_in([binding.var.ty for binding in blocks[place].bindings])]
     return split_blocks(with_blocks(function, blocks))
 
 

@@ -6,10 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from tvm import relax
 
-from ... import op
-from ...errors import UnsupportedOpError
 from ...op.operands import expect
-from ...tir_utils import as_expr
 from ..context import Context
 from ..registry import converter
 from ..values import Guard, Value
@@ -48,8 +45,7 @@ def merge(c: Context, first: Value, *others: Value) -> Value:
     if all(other is first for other in others):
         return first
     [other] = others
-    if not c.guard or not c.same_shape(first.shape, other.shape):
-        raise UnsupportedOpError("of branches whose shapes differ")
+    expect(bool(c.guard), "both inputs exist at once")
     return c.apply(relax.op.where, _holds(c, c.guard), first, other)
 
 
@@ -61,11 +57,7 @@ def assertion(c: Context, holds: Value, *data: Value) -> list[Value]:
     message = f"assertion failed: {text[:_LONGEST_MESSAGE]!r}" if text else "assertion failed"
     # `if not p: assert p` is how TensorFlow spares the cost of a message.
     guard = tuple(term for term in c.guard if term != (holds, False))
-    if not guard and holds.elements is not None:
-        for element in holds.elements.ravel().tolist():
-            c.require(as_expr(element), [message])
-        return []
     if guard:
         holds = c.apply(relax.op.logical_or, holds, c.apply(relax.op.logical_not, _holds(c, guard)))
-    c.tokens.append(c.tensor(c.apply(op.check_all, holds, f"{c.node}: {message}")))
+    c.require_all(holds, message)
     return []

@@ -66,6 +66,16 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] =
     "Sigmoid": (R.sigmoid, None),
     "Relu": (_ours("relu"), None),
     "Relu6": (_ours("relu6"), None),
+    **{
+        name: (_ours(name.lower()), None)
+        for name in "Elu Erf Erfc Expm1 Log1p Round Sign Softplus Tan".split()
+    },
+    **{name: (getattr(R, name.lower()), None) for name in "Ceil Cos Floor Sin".split()},
+    "Rint": (_ours("round"), None),
+    "MulNoNan": (_ours("multiply_no_nan"), None),
+    "BitwiseAnd": (R.bitwise_and, None),
+    "BitwiseOr": (R.bitwise_or, None),
+    "BitwiseXor": (R.bitwise_xor, None),
 }
 _PREDICATES: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] = {
     "Equal": (_equal, equal),
@@ -74,6 +84,9 @@ _PREDICATES: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] =
     "LessEqual": (R.less_equal, operator.le),
     "Greater": (R.greater, operator.gt),
     "GreaterEqual": (R.greater_equal, operator.ge),
+    "IsFinite": (_ours("is_finite"), None),
+    "IsInf": (_ours("is_infinite"), None),
+    "IsNan": (_ours("is_nan"), None),
     "LogicalAnd": (R.logical_and, tirx.all),
     "LogicalOr": (R.logical_or, tirx.any),
     "LogicalNot": (_logical_not, negate),
@@ -81,6 +94,8 @@ _PREDICATES: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] =
 _DIVISIONS: dict[str, tuple[str, Callable[..., Expr]]] = {
     "FloorDiv": ("floor_divide", tirx.floordiv),
     "FloorMod": ("floor_mod", tirx.floormod),
+    "Mod": ("truncate_mod", tirx.truncmod),
+    "TruncateMod": ("truncate_mod", tirx.truncmod),
     "TruncateDiv": ("truncate_divide", tirx.truncdiv),
 }
 
@@ -115,6 +130,41 @@ def elementwise(c: Context, *values: Value, incompatible_shape_error: bool = Tru
     return compute(c, c.op, *values)
 
 
+def choose(c: Context, test: str, x: Value, bound: float, chosen: Value, otherwise: Value) -> Value:
+    """`chosen` where the comparison `test` of `x` with `bound` holds."""
+    return select_v2(c, compute(c, test, x, c.scalar(bound, x.dtype)), chosen, otherwise)
+
+
+def with_number(c: Context, name: str, x: Value, number: float) -> Value:
+    return compute(c, name, x, c.scalar(number, x.dtype))
+
+
+@converter("LeakyRelu")
+def leaky_relu(c: Context, x: Value, *, alpha: float = 0.2) -> Value:
+    return choose(c, "Greater", x, 0, x, with_number(c, "Mul", x, alpha))
+
+
+@converter("Selu")
+def selu(c: Context, x: Value) -> Value:
+    below = with_number(c, "Mul", compute(c, "Expm1", x), 1.7580993408473768)
+    return choose(c, "Less", x, 0, below, with_number(c, "Mul", x, 1.0507009873554805))
+
+
+@converter("Softsign")
+def softsign(c: Context, x: Value) -> Value:
+    return divide(c, x, with_number(c, "AddV2", compute(c, "Abs", x), 1))
+
+
+@converter("Reciprocal", "Inv")
+def reciprocal(c: Context, x: Value) -> Value:
+    return divide(c, c.scalar(1, x.dtype), x)
+
+
+@converter("ClipByValue")
+def clip_by_value(c: Context, x: Value, low: Value, high: Value) -> Value:
+    return compute(c, "Maximum", compute(c, "Minimum", x, high), low)
+
+
 @converter("AddN")
 def add_n(c: Context, first: Value, *others: Value) -> Value:
     terms = [c.with_shape(other, first.shape, "each operand") for other in others]
@@ -147,7 +197,7 @@ def _divide(c: Context, name: str, x: Value, y: Value) -> Value:
     if not safe and not is_float(x.dtype):
         divisors = c.broadcast_to(y, c.common_shape(x.shape, y.shape))
         nonzero = c.apply(_not_equal, divisors, c.scalar(0, y.dtype))
-        c.tokens.append(c.tensor(c.apply(op.check_all, nonzero, f"{c.node}: division by zero")))
+        c.require_all(nonzero, "division by zero")
     return c.apply(_ours(function), x, y)
 
 

@@ -4,9 +4,14 @@ import numpy as np
 
 from ... import op
 from ...op.operands import expect
+from ...tir_utils import Dim, product
 from ..context import Context
 from ..registry import converter
 from ..values import Value
+from .elementwise import cast, compute
+from .reduction import reduce
+from .shapes import concatenate, permute
+from .slicing import window
 
 
 @converter("GatherV2", folds=True)
@@ -41,6 +46,71 @@ def where(c: Context, x: Value) -> Value:
     return c.apply(op.nonzero, x, node=c.node)
 
 
-@converter("Unique")
+@converter("Unique", ranks={0: 1})
 def unique(c: Context, x: Value, *, out_idx: str = "int32") -> list[Value]:
     return c.apply(op.unique, x, out_idx, node=c.node)
+
+
+def positions(c: Context, mask: Value) -> Value:
+    """Where a vector is true."""
+    found = where(c, mask)
+    return c.reshape(found, found.shape[:1])
+
+
+def iota(c: Context, count: Dim) -> Value:
+    return c.apply(op.iota, count)
+
+
+def flatten(c: Context, x: Value, axes: int) -> Value:
+    """The first `axes` axes as one."""
+    return c.reshape(x, [c.name_size(product(x.shape[:axes])), *x.shape[axes:]])
+
+
+def rows_for(c: Context, data: Value, labels: Value) -> tuple[Value, Value]:
+    """`data` with a row for each label, and the labels, whose shape starts its own, flat."""
+    expect(data.rank >= labels.rank, "the data has fewer axes than its indices")
+    data = c.with_shape(data, [*labels.shape, *data.shape[labels.rank :]], "the data")
+    return flatten(c, data, labels.rank), flatten(c, labels, labels.rank)
+
+
+@converter("ListDiff")
+def list_diff(c: Context, x: Value, y: Value, *, out_idx: str = "int32") -> list[Value]:
+    expect(x.rank == y.rank == 1, "the operands must be vectors")
+    # Values are numbered as they first appear, so those of y have the lowest numbers.
+    numbers = unique(c, concatenate(c, [y, x], 0))[1]
+    highest = reduce(c, window(c, numbers, [0], y.shape), "max", [0])
+    kept = positions(c, compute(c, "Greater", window(c, numbers, y.shape, x.shape), highest))
+    return [gather(c, x, kept), cast(c, kept, DstT=out_idx)]
+
+
+@converter("DynamicPartition")
+def dynamic_partition(
+    c: Context, data: Value, labels: Value, *, num_partitions: int
+) -> list[Value]:
+    data, labels = rows_for(c, data, labels)
+    groups = c.shared(
+        ("partition", labels, num_partitions),
+        lambda: c.apply(op.partition, labels, num_partitions, node=c.node),
+    )
+    return [gather(c, data, members) for members in (groups if num_partitions > 1 else [groups])]
+
+
+@converter("DynamicStitch", "ParallelDynamicStitch")
+def dynamic_stitch(c: Context, *operands: Value) -> Value:
+    count = len(operands) // 2
+    pairs = [
+        rows_for(c, data, places)
+        for places, data in zip(operands[:count], operands[count:], strict=True)
+    ]
+    data = [c.with_shape(x, [x.shape[0], *pairs[0][0].shape[1:]], "each piece") for x, _ in pairs]
+    return c.apply(op.stitch, [places for _, places in pairs], data, node=c.node)
+
+
+@converter("OneHot", sizes=[1])
+def one_hot(
+    c: Context, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = -1
+) -> Value:
+    shape = c.new_shape([*indices.shape, c.size(depth)])
+    order = list(range(indices.rank))
+    order.insert(c.axis(axis, indices.rank + 1), indices.rank)
+    return permute(c, c.apply(op.one_hot, indices, shape[-1], on, off), order)

@@ -3,11 +3,14 @@
 from tvm import relax
 
 from ... import op
+from ...op.diagonal import band_ends
 from ...op.operands import best_known, expect
-from ...tir_utils import static
+from ...tir_utils import all_of, any_of, describe, equal, maximum, select, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value
+from .elementwise import compute, select_v2
+from .gather import iota
 from .shapes import permute
 
 
@@ -32,7 +35,7 @@ def matrix_product(c: Context, x: Value, y: Value, flip_x: bool, flip_y: bool) -
     return result
 
 
-@converter("MatMul")
+@converter("MatMul", ranks={0: 2, 1: 2})
 def matmul(
     c: Context, x: Value, y: Value, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Value:
@@ -54,9 +57,62 @@ def diagonals(c: Context, k: Value | None) -> list[int]:
     return [0] if k is None else c.integers(k, "k")
 
 
-@converter("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3", "BatchMatrixSetDiag")
+@converter("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
 def matrix_set_diag(
     c: Context, x: Value, diagonal: Value, k: Value | None = None, *, align: str = "LEFT_LEFT"
 ) -> Value:
     # Only V3 has `align`, and the reader fills in its default, which is another.
     return c.apply(op.matrix_set_diag, x, diagonal, diagonals(c, k), align, node=c.node)
+
+
+@converter("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
+def matrix_diag_part(
+    c: Context,
+    x: Value,
+    k: Value | None = None,
+    padding: Value | None = None,
+    *,
+    align: str = "LEFT_LEFT",
+) -> Value:
+    band, padding = diagonals(c, k), padding or c.scalar(0, x.dtype)
+    return c.apply(op.matrix_diag_part, x, padding, band, align, node=c.node)
+
+
+@converter("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", sizes=[2, 3])
+def matrix_diag(c: Context, diagonal: Value, *rest: Value, align: str = "LEFT_LEFT") -> Value:
+    low, high = band_ends(diagonals(c, rest[0] if rest else None))
+    packed = 1 + (low != high)
+    expect(diagonal.rank >= packed, f"the diagonals must have rank {packed} or more")
+    given = [c.size(size) for size in rest[1:3]] or [-1, -1]
+    least = [diagonal.shape[-1] - min(high, 0), diagonal.shape[-1] + max(low, 0)]
+    is_open = [equal(size, -1) for size in given]
+    sizes = [
+        c.simplify(select(all_of(*is_open), maximum(*least), select(flag, own, size)))
+        for flag, own, size in zip(is_open, least, given, strict=True)
+    ]
+    large_enough = all_of(*(size >= own for size, own in zip(sizes, least, strict=True)))
+    message = ["the diagonals do not fit a matrix of ", *describe(sizes)]
+    c.require(all_of(large_enough, any_of(*map(equal, sizes, least))), message)
+    padding = rest[3] if rest else c.scalar(0, diagonal.dtype)
+    expect(padding.rank == 0, "the padding must be a scalar")
+    matrices = c.broadcast_to(padding, c.new_shape([*diagonal.shape[:-packed], *sizes]))
+    return c.apply(op.matrix_set_diag, matrices, diagonal, (low, high), align, node=c.node)
+
+
+@converter("MatrixBandPart", sizes=[1, 2])
+def matrix_band_part(c: Context, x: Value, lower: Value, upper: Value) -> Value:
+    expect(x.rank >= 2, "the input must have rank 2 or more")
+    rows, columns = x.shape[-2:]
+    below, above = c.size(lower), c.size(upper)
+    message = ["a band of ", *describe([below, above]), " exceeds ", *describe([rows, columns])]
+    c.require(all_of(below <= rows, above <= columns), message)
+    offsets = compute(c, "Sub", iota(c, columns), c.reshape(iota(c, rows), [rows, 1]))
+    ends = select(below < 0, -rows, -below), select(above < 0, columns, above)
+    first, last = (Value.of_elements(c.simplify(end), "int64") for end in ends)
+    inside = compute(
+        c,
+        "LogicalAnd",
+        compute(c, "GreaterEqual", offsets, first),
+        compute(c, "LessEqual", offsets, last),
+    )
+    return select_v2(c, inside, x, c.scalar(0, x.dtype))

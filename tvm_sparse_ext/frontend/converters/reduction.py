@@ -13,6 +13,7 @@ from ...tir_utils import Dim, as_expr, maximum, minimum, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value, as_array
+from .elementwise import cast, compute, with_number
 
 _ON_HOST: dict[str, Callable[..., Dim]] = {
     "sum": operator.add,
@@ -51,3 +52,40 @@ def reduce(c: Context, x: Value, combiner: str, axes: Sequence[int], keep: bool 
 def softmax(c: Context, x: Value) -> Value:
     expect(x.rank > 0, "the logits must not be a scalar")
     return c.apply(relax.op.nn.softmax, x)
+
+
+@converter("LogSoftmax")
+def log_softmax(c: Context, x: Value) -> Value:
+    expect(x.rank > 0, "the logits must not be a scalar")
+    shifted = compute(c, "Sub", x, reduce(c, x, "max", [x.rank - 1], keep=True))
+    total = reduce(c, compute(c, "Exp", shifted), "sum", [x.rank - 1], keep=True)
+    return compute(c, "Sub", shifted, compute(c, "Log", total))
+
+
+@converter("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def batch_norm(
+    c: Context, x: Value, *vectors: Value, epsilon: float, data_format: str, is_training: bool
+) -> Value:
+    """Only the first output. Keras normalises layers with the training form."""
+    channel = 1 if data_format.startswith("NC") else x.rank - 1
+    others = [axis for axis in range(x.rank) if axis != channel]
+    used = (
+        c.with_shape(v, [x.shape[channel]], "each vector")
+        for v in vectors[: 2 if is_training else 4]
+    )
+    scale, offset, *moments = (
+        c.reshape(v, [x.shape[channel], *[1] * (x.rank - 1 - channel)]) for v in used
+    )
+    wide = cast(c, x, DstT=scale.dtype)
+    centred = compute(
+        c, "Sub", wide, moments[0] if moments else reduce(c, wide, "mean", others, keep=True)
+    )
+    variance = (
+        moments[1]
+        if moments
+        else reduce(c, compute(c, "Square", centred), "mean", others, keep=True)
+    )
+    factor = compute(
+        c, "Mul", compute(c, "Rsqrt", with_number(c, "AddV2", variance, epsilon)), scale
+    )
+    return cast(c, compute(c, "AddV2", compute(c, "Mul", centred, factor), offset), DstT=x.dtype)

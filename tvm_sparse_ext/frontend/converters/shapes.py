@@ -54,7 +54,7 @@ def ensure_shape(c: Context, x: Value, *, shape: Sequence[int | None] | None) ->
     return c.with_shape(x, sizes, "the tensor")
 
 
-@converter("Reshape", sizes=[1], folds=True)
+@converter("Reshape", sizes=[1], ranks={1: 1}, folds=True)
 def reshape(c: Context, x: Value, shape: Value) -> Value:
     c.on_host(x)
     wanted = c.sizes(shape)

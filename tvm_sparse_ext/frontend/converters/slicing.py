@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ... import op
+from ...op.checks import valid_shape
 from ...op.operands import expect
 from ...tir_utils import Dim, all_of, as_expr, clamp, describe, equal, maximum, select, static
 from ..context import Context
@@ -144,3 +145,23 @@ def split_v(c: Context, x: Value, sizes: Value, axis: Value) -> list[Value]:
     valid = all_of(equal(sum(lengths), x.shape[along]), *(size >= 0 for size in lengths))
     c.require(valid, ["cannot split a size of ", x.shape[along], " into ", *describe(given)])
     return _pieces(c, x, along, lengths)
+
+
+@converter("ReverseV2", folds=True)
+def reverse(c: Context, x: Value, axes: Value) -> Value:
+    listed = [c.axis(axis, x.rank) for axis in c.integers(axes, "axes")]
+    expect(len(set(listed)) == len(listed), f"the axes {listed} repeat")
+    begin = [size - 1 if axis in listed else 0 for axis, size in enumerate(x.shape)]
+    return window(c, x, begin, x.shape, [-1 if axis in listed else 1 for axis in range(x.rank)])
+
+
+@converter("Pad", "PadV2", sizes=[1])
+def pad(c: Context, x: Value, paddings: Value, value: Value | None = None) -> Value:
+    amounts = c.sizes(c.reshape(c.with_shape(paddings, [x.rank, 2], "the paddings"), [2 * x.rank]))
+    c.require(*valid_shape(amounts))
+    c.note_sizes(amounts)
+    before, behind = amounts[::2], amounts[1::2]
+    shape = c.new_shape(
+        [c.simplify(sum(sizes)) for sizes in zip(before, x.shape, behind, strict=True)]
+    )
+    return c.apply(op.pad, x, before, shape, value or c.scalar(0, x.dtype))

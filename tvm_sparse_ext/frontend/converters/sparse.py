@@ -5,7 +5,7 @@ from typing import Any
 from ... import op
 from ...op.operands import expect
 from ...op.reshape import countable
-from ...tir_utils import as_expr, describe, equal, product
+from ...tir_utils import as_expr, describe, equal, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value
@@ -17,7 +17,7 @@ def shape_operand(c: Context, shape: Value, dtype: str = "int64") -> Any:
     return c.sizes(shape) if shape.fits_on_host else shape
 
 
-@converter("SparseReshape", sizes=[1, 2])
+@converter("SparseReshape", sizes=[1, 2], ranks={0: 2, 1: 1, 2: 1})
 def sparse_reshape(c: Context, indices: Value, shape: Value, new_shape: Value) -> list[Value]:
     old, new = shape_operand(c, shape), shape_operand(c, new_shape)
     resolved = None
@@ -25,6 +25,12 @@ def sparse_reshape(c: Context, indices: Value, shape: Value, new_shape: Value) -
         c.require(*countable(old))
         c.note_sizes(old)
         old, new = c.sizes(shape), c.sizes(new_shape)
+        if [static(size) for size in new[-1:]] == [-1] and c.same_shape(old[:-1], new[:-1]):
+            # Feature columns reshape to [batch, -1], which TensorFlow refuses for a batch of 0.
+            c.require(
+                as_expr(product(new[:-1])) > 0, ["cannot infer a size next to a size of zero"]
+            )
+            new, new_shape = old, shape
         if all(c.proves(as_expr(size) >= 0) for size in new):
             # Nothing is left to infer, so the shape stays symbolic and costs no kernel.
             resolved = new_shape
@@ -36,7 +42,7 @@ def sparse_reshape(c: Context, indices: Value, shape: Value, new_shape: Value) -
     return [new_indices, resolved or computed]
 
 
-@converter("SparseFillEmptyRows", sizes=[2])
+@converter("SparseFillEmptyRows", sizes=[2], ranks={0: 2, 1: 1, 2: 1, 3: 0})
 def sparse_fill_empty_rows(
     c: Context, indices: Value, values: Value, shape: Value, default: Value
 ) -> list[Value]:
@@ -52,7 +58,7 @@ def sparse_fill_empty_rows(
     return [filled, c.relabel(new_values, filled.shape[:1]), empty, reverse_map]
 
 
-@converter("SparseToDense", sizes=[1])
+@converter("SparseToDense", sizes=[1], ranks={1: 1, 3: 0})
 def sparse_to_dense(
     c: Context,
     indices: Value,

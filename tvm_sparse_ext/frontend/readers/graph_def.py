@@ -148,7 +148,7 @@ class GraphReader:
         node.controls += [scope.pivot] if scope.pivot else []
         if self._opens_scopes(definition):
             # What is left of a call is its effects, such as assertions.
-            node.op = "ControlTrigger"
+            node.op, node.attrs = "ControlTrigger", {"pivot": scope.pivot}
             for callee in self._callees(scope, definition):
                 effects = sorted(callee.function.control_ret.values())
                 node.controls += [self._node(callee, effect) for effect in effects]

@@ -92,10 +92,12 @@ def _concrete_function(function: Any) -> Source:
         )
     )
     results = function.structured_outputs
-    if not isinstance(results, Mapping):
+    if isinstance(results, Mapping):
+        results = dict(sorted(results.items()))  # the order in which TensorFlow flattens them
+    else:
         results = {f"output_{i}": result for i, result in enumerate(tf.nest.flatten(results))}
     returned, outputs = iter(function.outputs), {}
-    for key in sorted(results):
+    for key in results:
         parts = [x for x in tf.nest.flatten(results[key], expand_composites=True) if x is not None]
         outputs.update(_flat(key, [next(returned).name for _ in parts]))
     graph_def = function.graph.as_graph_def()

@@ -8,20 +8,27 @@ from typing import Any
 
 import numpy as np
 import tflite
+import tvm
 from flatbuffers import flexbuffers
+from tvm import relax
+from tvm.relax.frontend.tflite import tflite_frontend as stock
 
 from ...errors import InvalidModelError, UnsupportedOpError
+from ...relax_utils import tensor_spec
+from ...signature import ATTRIBUTE, Signature
 from ..graph import Graph, Node, Tensor, constant, placeholder
 from .files import choose_signature, is_tflite, read_model_file
 from .protobuf import attributes, tensorflow
 from .tflite_builtins import BUILTINS, Builtin, enum_names
 
+_WHOLE_MODEL_KINDS = ("IF", "WHILE", "CALL", "VAR_HANDLE", "HASHTABLE_", "STABLEHLO_")
 _OPERATORS = enum_names(tflite.BuiltinOperator)
 _OPTIONS = enum_names(tflite.BuiltinOptions)
 _DTYPES = {code: name.lower() for code, name in enum_names(tflite.TensorType).items()}
 
 
-def read_tflite(source: Any, signature: str | None = None) -> Graph:
+def read_tflite(source: Any, signature: str | None = None) -> Graph | tvm.IRModule:
+    """A model with subgraphs or state is TVM's to import whole, and comes back as a module."""
     if isinstance(source, str | os.PathLike):
         what, source = str(source), read_model_file(Path(source))
     else:
@@ -31,7 +38,8 @@ def read_tflite(source: Any, signature: str | None = None) -> Graph:
             if not isinstance(source, bytes | bytearray | memoryview) or not is_tflite(source):
                 raise InvalidModelError(f"{what} is not a TFLite model")
             source = tflite.Model.GetRootAs(bytes(source))
-        return _Reader(source, signature).graph()
+        reader = _Reader(source, signature)
+        return reader.whole_by_tvm() if reader.has_control_flow() else reader.graph()
     except (struct.error, IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
         # A flatbuffer is read lazily, so damage shows as any of these.
         raise InvalidModelError(f"{what} is cut off or damaged: {error}") from error
@@ -64,6 +72,41 @@ class _Reader:
         outputs = {name: self._tensor(index) for name, index in self._ends("Outputs").items()}
         return Graph(inputs, outputs)
 
+    def _kind(self, operator: Any) -> str:
+        code = self.model.OperatorCodes(operator.OpcodeIndex())
+        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+        return _OPERATORS.get(number, f"builtin {number}")
+
+    def has_control_flow(self) -> bool:
+        kinds = map(self._kind, _items(self.subgraph, "Operators"))
+        return any(kind.startswith(_WHOLE_MODEL_KINDS) for kind in kinds)
+
+    def whole_by_tvm(self) -> tvm.IRModule:
+        try:
+            if self.signature and self.signature.SubgraphIndex():
+                raise NotImplementedError("only the first signature can be imported")
+            mod = stock.from_tflite(self.model)
+        except Exception as error:
+            reason = str(error).strip()[:500]
+            raise UnsupportedOpError(
+                f"a TFLite model with control flow or state may use only what "
+                f"TVM's own importer supports: {reason!r}"
+            ) from None
+        main = mod["main"].without_attr("params").without_attr("num_input")
+        results = getattr(main.ret_ty, "fields", [main.ret_ty])
+        ends = []
+        for side, types in (
+            ("Inputs", [parameter.ty for parameter in main.params]),
+            ("Outputs", results),
+        ):
+            names = {index: name for name, index in self._ends(side).items()}
+            pairs = zip(_items(self.subgraph, side), types, strict=True)
+            ends.append(
+                tuple(tensor_spec(names[index], relax.Var("end", ty)) for index, ty in pairs)
+            )
+        mod["main"] = main.with_attr(ATTRIBUTE, Signature(ends[0], ends[1]).to_json())
+        return mod
+
     def _ends(self, side: str) -> dict[str, int]:
         if self.signature is None:
             return {self._name(index): index for index in _items(self.subgraph, side)}
@@ -89,6 +132,10 @@ class _Reader:
             ends = np.frombuffer(data, "<i4", 2 + struct.unpack_from("<i", data)[0])[1:]
             strings = [bytes(data[a:b]) for a, b in itertools.pairwise(ends)]
             return np.array(strings, object).reshape(_items(spec, "Shape"))
+        if spec.Sparsity() is not None:
+            return stock.prepare_dense_matrix_from_sparse(spec, np.frombuffer(data, dtype), dtype)[
+                1
+            ]
         if dtype not in np.sctypeDict:
             raise UnsupportedOpError(f"the constant {self._name(index)!r} has the type {dtype}")
         return np.frombuffer(data, dtype).reshape(_items(spec, "Shape"))
@@ -115,23 +162,64 @@ class _Reader:
 
     def _read_operator(self, operator: Any) -> None:
         code = self.model.OperatorCodes(operator.OpcodeIndex())
-        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-        kind = _OPERATORS.get(number, f"builtin {number}")
+        kind = self._kind(operator)
         inputs, outputs = _items(operator, "Inputs"), _items(operator, "Outputs")
         name = self._name(outputs[0]) if outputs else kind
         operands = [self._real(index) if index >= 0 else None for index in inputs]
-        if kind == "CUSTOM":
+        if kind == "CUSTOM" and code.CustomCode() != b"TFLite_Detection_PostProcess":
             result = _custom(name, code.CustomCode().decode(errors="replace"), operator, operands)
         elif kind in BUILTINS:
             dtypes = [_DTYPES[self.specs[index].Type()] for index in outputs]
-            result = BUILTINS[kind](Builtin(name, _options(operator), dtypes), *operands).node
+            result = BUILTINS[kind](Builtin(kind, name, _options(operator), dtypes), *operands).node
         else:
-            result = Node(name, kind, [x for x in operands if x])
+            self._leave_to_tvm(name, kind, operator)
+            return
         for port, index in enumerate(outputs):
             tensor, parameters = result[port], self._quantization(index)
             # Every operator works on real numbers, so operands of different scales come out right.
             quantized = parameters and Node(name, "TFLiteQuantize", [tensor], parameters)[0]
             self.tensors[index] = quantized or tensor
+
+    def _leave_to_tvm(self, name: str, kind: str, operator: Any) -> None:
+        """Convolutions and the like, quantised or not. Constants are read by TVM itself."""
+        fed = [i for i in _items(operator, "Inputs") if i >= 0 and self._is_computed(i)]
+
+        def emit(bb: Any, tensors: list[Any]) -> Any:
+            table = stock.ExprTable()
+            for index, tensor in zip(fed, tensors, strict=True):
+                table.set_expr(stock.get_tensor_name(self.subgraph, index), tensor)
+            converter = stock.OperatorConverter(
+                self.model, _OneOperator(self.subgraph, operator), table, bb
+            )
+            converter.check_unsupported_ops()
+            return converter.convert_map[converter.get_op_code_str(operator)](op=operator)
+
+        attrs = {
+            "kind": kind,
+            "shapes": [_items(self.specs[i], "Shape") for i in fed],
+            "emit": emit,
+        }
+        node = Node(name, "TFLiteBuiltin", [self._tensor(index) for index in fed], attrs)
+        self.tensors.update(
+            {index: node[port] for port, index in enumerate(_items(operator, "Outputs"))}
+        )
+
+    def _is_computed(self, index: int) -> bool:
+        return index in self.tensors and self.tensors[index].node.op != "Const"
+
+
+class _OneOperator:
+    """A subgraph that shows TVM's importer only one of its operators."""
+
+    def __init__(self, subgraph: Any, operator: Any) -> None:
+        self._subgraph, self.Operators, self.OperatorsLength = (
+            subgraph,
+            lambda _: operator,
+            lambda: 1,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._subgraph, name)
 
 
 def _options(operator: Any) -> Any:
@@ -145,9 +233,23 @@ def _options(operator: Any) -> Any:
 
 def _custom(name: str, code: str, operator: Any, operands: list[Tensor | None]) -> Node:
     inputs = [x for x in operands if x]
-    if not code.startswith("Flex"):
-        return Node(name, f"custom operator {code}", inputs)
     definition = tensorflow().compat.v1.NodeDef()
+    if not code.startswith("Flex"):
+        # Without the prefix, the options are a map from attribute names to plain values.
+        encoded = (
+            operator.CustomOptionsAsNumpy().tobytes() if operator.CustomOptionsLength() else b""
+        )
+        given = flexbuffers.Loads(encoded) if encoded else {}
+        definition.op = code
+        defaults = attributes(definition)
+        plain = given if isinstance(given, dict) else {}
+        # Types are there as TFLite's numbers, and the converters take them from the operands.
+        kept = {
+            key: value
+            for key, value in plain.items()
+            if not key.startswith("T") and "type" not in key and key != "out_idx"
+        }
+        return Node(name, code, inputs, {**defaults, **kept})
     encoded = flexbuffers.GetRoot(operator.CustomOptionsAsNumpy().tobytes()).AsVector[1]
     try:
         definition.ParseFromString(bytes(encoded.AsStringBytes))

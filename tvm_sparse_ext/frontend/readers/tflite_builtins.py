@@ -21,6 +21,7 @@ _ACTIVATIONS = enum_names(tflite.ActivationFunctionType)
 class Builtin:
     """One operator of the model."""
 
+    kind: str
     name: str
     options: Any
     output_dtypes: list[str]
@@ -35,7 +36,9 @@ class Builtin:
         activation = _ACTIVATIONS[self.option("FusedActivationFunction")]
         if activation == "NONE":
             return tensor
-        return BUILTINS[activation](Builtin(self.name, None, self.output_dtypes), tensor)
+        return BUILTINS[activation](
+            Builtin(activation, self.name, None, self.output_dtypes), tensor
+        )
 
 
 BUILTINS: dict[str, Callable[..., Tensor]] = {}
@@ -65,6 +68,8 @@ _SAME_NAME = """
     GREATER_EQUAL LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR MATRIX_SET_DIAG MAXIMUM
     MINIMUM MUL NEG NOT_EQUAL POW RANK RELU RELU6 RSQRT SEGMENT_SUM SELECT SELECT_V2 SLICE SQRT
     SQUARE SQUARED_DIFFERENCE SUB TANH TILE TRANSPOSE WHERE ZEROS_LIKE SPLIT_V
+    CEIL COS ELU FLOOR LOG_SOFTMAX MATRIX_DIAG PAD RANGE REVERSE_V2 ROUND SCATTER_ND SIGN SIN
+    UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM
 """
 BUILTINS.update({kind: _twin(kind.title().replace("_", "")) for kind in _SAME_NAME.split()})
 BUILTINS.update(
@@ -72,6 +77,11 @@ BUILTINS.update(
 )
 BUILTINS.update(
     BATCH_MATMUL=_twin("BatchMatMulV2", "AdjX", "AdjY"),
+    CUMSUM=_twin("Cumsum", "Exclusive", "Reverse"),
+    LEAKY_RELU=_twin("LeakyRelu", "Alpha"),
+    ONE_HOT=_twin("OneHot", "Axis"),
+    PADV2=_twin("PadV2"),
+    TOPK_V2=_twin("TopKV2"),
     LOGISTIC=_twin("Sigmoid"),
     MEAN=_twin("Mean", "KeepDims"),
     PACK=_twin("Pack", "Axis"),
@@ -157,3 +167,39 @@ def _fully_connected(b: Builtin, x: Tensor, weights: Tensor, bias: Tensor | None
         x = b.node("Reshape", x, b.node("Pack", constant(-1, "int32"), depth))
     product = b.node("BatchMatMulV2", x, weights, adj_y=True)
     return b.activated(b.node("AddV2", product, bias) if bias else product)
+
+
+@_builtin("DENSIFY")
+def _densify(_b: Builtin, x: Tensor) -> Tensor:
+    return x  # the reader expands pruned constants
+
+
+@_builtin("ARG_MAX", "ARG_MIN")
+def _arg_extreme(b: Builtin, x: Tensor, axis: Tensor) -> Tensor:
+    return b.node(b.kind.title().replace("_", ""), x, axis, output_type=b.output_dtypes[0])
+
+
+@_builtin("BUCKETIZE")
+def _bucketize(b: Builtin, x: Tensor) -> Tensor:
+    return b.node(
+        "Bucketize",
+        x,
+        boundaries=[b.options.Boundaries(i) for i in range(b.option("BoundariesLength"))],
+    )
+
+
+@_builtin("EMBEDDING_LOOKUP")
+def _embedding_lookup(b: Builtin, ids: Tensor, table: Tensor) -> Tensor:
+    return b.node("Gather", table, ids)
+
+
+@_builtin("EMBEDDING_LOOKUP_SPARSE")
+def _embedding_lookup_sparse(b: Builtin, *inputs: Tensor) -> Tensor:
+    combiner = enum_names(tflite.CombinerType)[b.option("Combiner")]
+    return b.node("TFLiteEmbeddingLookupSparse", *inputs, combiner=combiner)
+
+
+@_builtin("L2_NORMALIZATION")
+def _l2_normalization(b: Builtin, x: Tensor) -> Tensor:
+    norm = b.node("Sqrt", b.node("Sum", b.node("Square", x), constant(-1, "int32"), keep_dims=True))
+    return b.activated(b.node("RealDiv", x, b.node("Maximum", norm, constant(1e-6, "float32"))))

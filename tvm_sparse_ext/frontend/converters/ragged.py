@@ -1,0 +1,215 @@
+"""Operators on ragged tensors, which are flat values under one or more vectors of row splits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ... import op
+from ...op.checks import equal_shapes
+from ...op.operands import expect
+from ...tir_utils import Dim, as_expr, product, select
+from ..context import Context
+from ..registry import converter
+from ..values import Value
+from .elementwise import cast, compute, select_v2, with_number
+from .gather import flatten, gather, iota
+from .reduction import reduce
+from .segment import bincount
+from .sequences import arithmetic, range_lengths
+from .shapes import concatenate, pack
+from .slicing import window
+from .sparse import sparse_fill_empty_rows
+from .sparse_structure import vector
+
+
+class Rows:
+    """One level of a ragged tensor. Its splits are checked to partition `items`."""
+
+    def __init__(self, c: Context, splits: Value, items: Dim) -> None:
+        expect(splits.rank == 1, "the row splits must be a vector")
+        self.c, self.splits = c, cast(c, splits, DstT="int64")
+        c.require(as_expr(splits.shape[0]) > 0, ["the row splits must not be empty"])
+        self.count = c.name_size(splits.shape[0] - 1)
+        self.ids = c.shared(
+            ("row ids", splits, items), lambda: c.apply(op.row_ids, splits, items, node=c.node)
+        )
+        c.tokens.append(c.tensor(self.ids))
+
+    def columns(self) -> Value:
+        """The place of each item in its row."""
+        return compute(
+            self.c, "Sub", iota(self.c, self.ids.shape[0]), gather(self.c, self.splits, self.ids)
+        )
+
+    def bounds(self) -> list[Value]:
+        """Where each row starts, and its length."""
+        starts, ends = (window(self.c, self.splits, [first], [self.count]) for first in (0, 1))
+        return [starts, compute(self.c, "Sub", ends, starts)]
+
+    def longest(self) -> Dim:
+        c = self.c
+        return c.name_size(
+            c.size(with_number(c, "Maximum", reduce(c, self.bounds()[1], "max", [0]), 0))
+        )
+
+
+def _levels(c: Context, nested_splits: Sequence[Value], values: Value) -> list[Rows]:
+    expect(values.rank > 0, "the values must not be a scalar")
+    levels, items = [], values.shape[0]
+    for splits in reversed(nested_splits):
+        levels.append(Rows(c, splits, items))
+        items = levels[-1].count
+    return levels[::-1]
+
+
+def _from_lengths(c: Context, lengths: Value) -> Rows:
+    zero = Value.of_array(np.zeros(1, "int64"))
+    splits = concatenate(c, [zero, c.apply(op.cumsum, lengths)], 0)
+    [items] = c.new_shape(c.sizes(window(c, splits, lengths.shape, [1])))
+    return Rows(c, splits, items)
+
+
+@converter("RaggedTensorToSparse")
+def ragged_to_sparse(c: Context, *operands: Value) -> list[Value]:
+    values, levels = operands[-1], _levels(c, operands[:-1], operands[-1])
+    coordinates = [levels[0].ids, levels[0].columns()]
+    for level in levels[1:]:
+        coordinates = [*(gather(c, outer, level.ids) for outer in coordinates), level.columns()]
+    for axis in range(1, values.rank):
+        column = iota(c, values.shape[axis])
+        coordinates = [*(c.reshape(x, [*x.shape, 1]) for x in coordinates), column]
+    flat = [flatten(c, c.broadcast_to(x, values.shape), values.rank) for x in coordinates]
+    shape = [levels[0].count, *(level.longest() for level in levels), *values.shape[1:]]
+    return [pack(c, *flat, axis=1), flatten(c, values, values.rank), vector(shape)]
+
+
+def _splits_of_ids(c: Context, ids: Value, rows: Dim) -> Value:
+    c.require_all(
+        compute(
+            c,
+            "LessEqual",
+            *(window(c, ids, [n], [select(ids.shape[0] > 0, ids.shape[0] - 1, 0)]) for n in (0, 1)),
+        ),
+        "the row ids must be sorted",
+    )
+    bounds, wanted = (
+        c.reshape(cast(c, ids, DstT="int64"), [1, *ids.shape]),
+        iota(c, c.name_size(rows + 1)),
+    )
+    return c.reshape(
+        c.apply(op.search_sorted, bounds, c.reshape(wanted, [1, *wanted.shape]), False),
+        wanted.shape,
+    )
+
+
+@converter("RaggedTensorToTensor", sizes=[0])
+def ragged_to_tensor(
+    c: Context,
+    shape: Value,
+    values: Value,
+    default: Value,
+    *partitions: Value,
+    row_partition_types: Sequence[str],
+) -> Value:
+    nested: list[Value] = []
+    rows: Dim = 0
+    for kind, partition in zip(row_partition_types, partitions, strict=True):
+        if kind == "FIRST_DIM_SIZE":
+            [rows] = c.new_shape([c.size(partition)])
+        elif kind == "VALUE_ROWIDS":
+            nested.append(_splits_of_ids(c, partition, rows))
+            rows = partition.shape[0]
+        else:
+            nested.append(partition)
+    levels = _levels(c, nested, values)
+    rank = len(levels) + values.rank
+    wanted = c.sizes(shape) if shape.rank else [-1] * rank
+    expect(len(wanted) == rank, f"the shape must have {rank} sizes")
+    natural = [
+        lambda: levels[0].count,
+        *(level.longest for level in levels),
+        *(lambda n=n: n for n in values.shape[1:]),
+    ]
+    sizes = c.new_shape(
+        [
+            n if c.proves(as_expr(n) >= 0) else c.simplify(select(as_expr(n) < 0, own(), n))
+            for n, own in zip(wanted, natural, strict=True)
+        ]
+    )
+    # For each cell, level by level: the item that it holds, or -1.
+    items, missing, zero = iota(c, sizes[0]), c.scalar(-1, "int64"), c.scalar(0, "int64")
+    for level, size in zip(levels, sizes[1:], strict=False):
+        items, columns = c.reshape(items, [*items.shape, 1]), iota(c, size)
+        starts, lengths = (c.apply(op.pick, x, items, zero) for x in level.bounds())
+        items = select_v2(
+            c, compute(c, "Less", columns, lengths), compute(c, "AddV2", starts, columns), missing
+        )
+    inner = sizes[len(levels) + 1 :]
+    if not c.same_shape(inner, values.shape[1:]):
+        expect(default.rank == 0, "a shape that crops or pads the values needs a scalar default")
+        values = c.apply(op.pad, values, [0] * values.rank, [values.shape[0], *inner], default)
+    expect(default.rank <= len(inner), "the default has more axes than a value")
+    c.require(*equal_shapes("the default", c.common_shape(default.shape, inner), inner))
+    return c.apply(op.pick, values, items, default)
+
+
+@converter("RaggedFillEmptyRows", sizes=[2])
+def ragged_fill_empty_rows(
+    c: Context, ids: Value, values: Value, rows: Value, default: Value
+) -> list[Value]:
+    expect(ids.rank == 1, "the row ids must be a vector")
+    indices = c.shared(("column", ids), lambda: c.reshape(ids, [*ids.shape, 1]))
+    shape = c.shared(("rows", rows), lambda: vector([c.size(rows)]))
+    filled, *rest = sparse_fill_empty_rows(c, indices, values, shape, default)
+    new_ids = c.shared(("ids", filled), lambda: c.reshape(filled, filled.shape[:1]))
+    new_ids.covered_rows = filled.covered_rows
+    return [new_ids, *rest]
+
+
+@converter("RaggedRange")
+def ragged_range(c: Context, *operands: Value, Tsplits: str = "int64") -> list[Value]:
+    expect(all(x.rank <= 1 for x in operands), "the operands must be scalars or vectors")
+    shape = next((x.shape for x in operands if x.rank), (1,))
+    start, limit, delta = (
+        c.with_shape(x, shape, "each vector") if x.rank else c.broadcast_to(x, shape)
+        for x in operands
+    )
+    rows = _from_lengths(c, range_lengths(c, start, limit, delta))
+    values = arithmetic(c, gather(c, start, rows.ids), gather(c, delta, rows.ids), rows.columns())
+    return [cast(c, rows.splits, DstT=Tsplits), values]
+
+
+@converter("RaggedGather")
+def ragged_gather(c: Context, *operands: Value, Tsplits: str = "int64") -> list[Value]:
+    *nested, values, indices = operands
+    results = [
+        compute(
+            c,
+            "Mul",
+            iota(c, c.name_size(product(indices.shape[:axis]) + 1)),
+            Value.of_elements(indices.shape[axis], "int64"),
+        )
+        for axis in range(1, indices.rank)
+    ]
+    items = flatten(c, indices, indices.rank)
+    for level in _levels(c, nested, values):
+        starts, lengths = (gather(c, x, items) for x in level.bounds())
+        picked = _from_lengths(c, lengths)
+        items = compute(c, "AddV2", gather(c, starts, picked.ids), picked.columns())
+        results.append(picked.splits)
+    kept = results[indices.rank == 0 :]
+    return [*(cast(c, splits, DstT=Tsplits) for splits in kept), gather(c, values, items)]
+
+
+@converter("RaggedBincount", sizes=[2])
+def ragged_bincount(
+    c: Context,
+    splits: Value,
+    values: Value,
+    size: Value,
+    weights: Value,
+    *,
+    binary_output: bool = False,
+) -> Value:
+    [rows] = _levels(c, [splits], values)
+    return bincount(c, values, rows.ids, [rows.count], size, weights, binary_output)

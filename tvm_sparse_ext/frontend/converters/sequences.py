@@ -1,0 +1,120 @@
+"""Ranges, running sums, searches and rankings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ... import op
+from ...op.operands import expect
+from ...tir_utils import all_of, as_expr, is_float, maximum, product, select
+from ..context import Context
+from ..registry import converter
+from ..values import HOST_SIZE, Value
+from .elementwise import cast, compute, divide, select_v2, with_number
+from .gather import gather, iota
+from .reduction import reduce
+
+
+def range_lengths(c: Context, start: Value, limit: Value, delta: Value) -> Value:
+    """As int64. A range that points away from its limit is empty."""
+    c.require_all(with_number(c, "NotEqual", delta, 0), "the step must not be zero")
+    if is_float(start.dtype):
+        steps = compute(c, "Ceil", divide(c, compute(c, "Sub", limit, start), delta))
+        c.require_all(with_number(c, "Less", steps, 2**31), "the range is too long")
+        return cast(c, with_number(c, "Maximum", steps, 0), DstT="int64")
+    start, limit, delta = (cast(c, x, DstT="int64") for x in (start, limit, delta))
+    rounded_up = c.apply(
+        op.elementwise,
+        *c.broadcast(compute(c, "Sub", start, limit), delta),
+        function="floor_divide",
+    )
+    return with_number(c, "Maximum", compute(c, "Neg", rounded_up), 0)
+
+
+def arithmetic(c: Context, start: Value, delta: Value, steps: Value) -> Value:
+    steps = cast(c, steps, DstT=start.dtype)
+    if not (delta.is_constant and np.all(delta.elements == 1)):
+        steps = compute(c, "Mul", steps, delta)
+    return (
+        steps
+        if start.is_constant and not np.any(start.elements)
+        else compute(c, "AddV2", start, steps)
+    )
+
+
+@converter("Range", sizes=[0, 1, 2], folds=True)
+def range_(c: Context, start: Value, limit: Value, delta: Value) -> Value:
+    expect(start.rank == limit.rank == delta.rank == 0, "the operands must be scalars")
+    if is_float(start.dtype):
+        heading = compute(c, "Mul", compute(c, "Sub", limit, start), delta)
+        c.require_all(
+            with_number(c, "GreaterEqual", heading, 0), "the step leads away from the limit"
+        )
+        count = c.size(range_lengths(c, start, limit, delta))
+    else:
+        first, last, step = map(c.size, (start, limit, delta))
+        rises = as_expr(step) > 0
+        span, stride = (c.simplify(select(rises, x, -x)) for x in (last - first, step))
+        c.require(
+            all_of(span >= 0, stride > 0),
+            ["no range leads from ", first, " to ", last, " by ", step],
+        )
+        count = c.simplify((span + stride - 1) // maximum(stride, 1))
+        if isinstance(count, int) and count <= HOST_SIZE:
+            return Value.of_elements(
+                [c.simplify(first + i * step) for i in range(count)], start.dtype
+            )
+    return arithmetic(c, start, delta, iota(c, c.new_shape([count])[0]))
+
+
+@converter("Cumsum")
+def cumsum(
+    c: Context, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    return c.apply(op.cumsum, x, c.axis(axis, x.rank), bool(exclusive), bool(reverse))
+
+
+@converter("UpperBound", "LowerBound")
+def bound(c: Context, bounds: Value, values: Value, *, out_type: str = "int32") -> Value:
+    expect(bounds.rank == values.rank == 2, "the operands must be matrices")
+    values = c.with_shape(values, [bounds.shape[0], values.shape[1]], "the values")
+    return cast(c, c.apply(op.search_sorted, bounds, values, c.op == "UpperBound"), DstT=out_type)
+
+
+@converter("Bucketize")
+def bucketize(c: Context, x: Value, *, boundaries: Sequence[float]) -> Value:
+    expect(list(boundaries) == sorted(boundaries), "the boundaries must be sorted")
+    dtype = "float64" if x.dtype == "float64" else "float32"
+    bounds = Value.of_array(np.array([boundaries], "float32").astype(dtype))
+    values = c.reshape(cast(c, x, DstT=dtype), [1, c.name_size(x.size)])
+    return cast(
+        c, c.reshape(c.apply(op.search_sorted, bounds, values, True), x.shape), DstT="int32"
+    )
+
+
+@converter("TopKV2", sizes=[1])
+def top_k(c: Context, x: Value, k: Value, *, index_type: str = "int32") -> list[Value]:
+    expect(x.rank > 0, "the input must not be a scalar")
+    *batch, length = x.shape
+    count = c.size(k)
+    c.require(all_of(count >= 0, count <= length), ["cannot take the top ", count, " of ", length])
+    count = c.name_size(count)
+    rows = c.reshape(x, [c.name_size(product(batch)), length])
+    columns = c.apply(op.top_positions, rows, count)
+    results = gather(c, rows, columns, 1, 1), cast(c, columns, DstT=index_type)
+    return [c.reshape(result, [*batch, count]) for result in results]
+
+
+@converter("ArgMax", "ArgMin")
+def arg_extreme(c: Context, x: Value, axis: Value, *, output_type: str = "int64") -> Value:
+    along, combiner = c.axis(axis, x.rank), c.op[3:].lower()
+    length = x.shape[along]
+    c.require(as_expr(length) > 0, ["the axis is empty"])
+    x = cast(c, x, DstT="int8") if x.dtype == "bool" else x
+    if is_float(x.dtype):  # NaN never wins
+        worst = c.scalar(-np.inf if combiner == "max" else np.inf, x.dtype)
+        x = select_v2(c, compute(c, "IsNan", x), worst, x)
+    is_best = compute(c, "Equal", x, reduce(c, x, combiner, [along], keep=True))
+    places = c.reshape(iota(c, length), [length, *[1] * (x.rank - 1 - along)])
+    candidates = select_v2(c, is_best, places, c.scalar(np.iinfo("int64").max, "int64"))
+    return cast(c, reduce(c, candidates, "min", [along]), DstT=output_type)

@@ -1,0 +1,163 @@
+"""Arithmetic on sparse tensors."""
+
+from ... import op
+from ...op.checks import equal_shapes
+from ...op.operands import expect
+from ...tir_utils import Dim, all_of, any_of, describe, equal, product, select
+from ..context import Context
+from ..registry import converter
+from ..values import Value
+from .elementwise import cast, compute, divide, select_v2, with_number
+from .gather import flatten, gather, positions
+from .segment import bincount, flat_positions, scatter, segment_count
+from .shapes import permute
+from .sparse_structure import SPARSE_RANKS, column, reorder, sparse, vector
+
+
+@converter("SparseTensorDenseMatMul", sizes=[2], ranks={**SPARSE_RANKS, 3: 2})
+def sparse_dense_matmul(
+    c: Context,
+    indices: Value,
+    values: Value,
+    shape: Value,
+    b: Value,
+    *,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+) -> Value:
+    a = sparse(c, indices, values, shape)
+    expect(len(a.shape) == b.rank == 2, "the operands must be matrices")
+    outer, inner = (1, 0) if adjoint_a else (0, 1)
+    b = permute(c, b, [1, 0]) if adjoint_b else b
+    c.require(*equal_shapes("the dense operand", b.shape, [a.shape[inner], b.shape[1]]))
+    working = "float32" if b.dtype == "float16" else b.dtype
+    picked = gather(c, cast(c, b, DstT=working), column(c, a.indices, inner))
+    scaled = compute(
+        c, "Mul", picked, c.reshape(cast(c, a.values, DstT=working), [*a.values.shape, 1])
+    )
+    [rows] = c.new_shape([a.shape[outer]])
+    return cast(c, scatter(c, scaled, column(c, a.indices, outer), rows), DstT=b.dtype)
+
+
+@converter("SparseTensorDenseAdd", sizes=[2], ranks=SPARSE_RANKS)
+def sparse_dense_add(c: Context, indices: Value, values: Value, shape: Value, b: Value) -> Value:
+    a = sparse(c, indices, values, shape)
+    c.require(*equal_shapes("the dense operand", b.shape, a.shape))
+    sums = scatter(c, a.values, flat_positions(c, a.indices, b.shape), c.name_size(b.size))
+    return compute(c, "AddV2", b, c.reshape(sums, b.shape))
+
+
+@converter("SparseAdd", sizes=[2, 5])
+def sparse_add(c: Context, *operands: Value) -> list[Value]:
+    a, b, threshold = sparse(c, *operands[:3]), sparse(c, *operands[3:6]), operands[6]
+    expect(threshold.rank == 0, "the threshold must be a scalar")
+    c.require(*equal_shapes("the second operand", b.shape, a.shape))
+    from_a, from_b = c.apply(op.merge_rows, a.indices, b.indices)
+    zero = c.scalar(0, a.values.dtype)
+
+    def summed(from_a: Value, from_b: Value) -> Value:
+        return compute(
+            c,
+            "AddV2",
+            c.apply(op.pick, a.values, from_a, zero),
+            c.apply(op.pick, b.values, from_b, zero),
+        )
+
+    in_a, in_b = (with_number(c, "GreaterEqual", slots, 0) for slots in (from_a, from_b))
+    sums = summed(from_a, from_b)
+    large = compute(c, "GreaterEqual", compute(c, "Abs", sums), threshold)
+    kept = positions(
+        c,
+        select_v2(
+            c, compute(c, "LogicalAnd", in_a, in_b), large, compute(c, "LogicalOr", in_a, in_b)
+        ),
+    )
+    # An entry of both has the same index twice, and no index is below the lowest int64.
+    lowest = c.scalar(-(2**63), "int64")
+    indices = (
+        c.apply(op.pick, x.indices, gather(c, slots, kept), lowest)
+        for x, slots in ((a, from_a), (b, from_b))
+    )
+    return [compute(c, "Maximum", *indices), gather(c, sums, kept), vector(a.shape)]
+
+
+@converter(
+    "SparseDenseCwiseMul",
+    "SparseDenseCwiseDiv",
+    "SparseDenseCwiseAdd",
+    sizes=[2],
+    ranks=SPARSE_RANKS,
+)
+def sparse_dense_cwise(
+    c: Context, indices: Value, values: Value, shape: Value, dense: Value
+) -> Value:
+    x = sparse(c, indices, values, shape)
+    expect(dense.rank <= len(x.shape), "the dense operand has more axes than the sparse one")
+    own = [*[1] * (len(x.shape) - dense.rank), *dense.shape]
+    fits = all_of(
+        *(any_of(equal(n, 1), equal(n, size)) for n, size in zip(own, x.shape, strict=True))
+    )
+    c.require(fits, ["cannot broadcast ", *describe(dense.shape), " to ", *describe(x.shape)])
+    strides = [c.simplify(select(equal(n, 1), 0, product(own[a + 1 :]))) for a, n in enumerate(own)]
+    places = c.apply(
+        op.weighted_index, c.apply(op.in_bounds, x.indices, x.shape, node=c.node), strides
+    )
+    others = c.apply(op.pick, flatten(c, dense, dense.rank), places, c.scalar(0, dense.dtype))
+    return (
+        divide(c, x.values, others)
+        if c.op.endswith("Div")
+        else compute(c, c.op[-3:], x.values, others)
+    )
+
+
+@converter("SparseReduceSum", "SparseReduceMax", sizes=[2], ranks=SPARSE_RANKS)
+def sparse_reduce(
+    c: Context, indices: Value, values: Value, shape: Value, axes: Value, *, keep_dims: bool = False
+) -> Value:
+    x = sparse(c, indices, values, shape)
+    reduced = {c.axis(axis, len(x.shape)) for axis in c.integers(axes, "axes")}
+    full = c.new_shape([1 if axis in reduced else size for axis, size in enumerate(x.shape)])
+    strides: list[Dim] = [0 if a in reduced else product(full[a + 1 :]) for a in range(len(full))]
+    places = c.apply(op.weighted_index, x.indices, strides)
+    result = scatter(
+        c,
+        x.values,
+        places,
+        c.name_size(product(full)),
+        "sum" if c.op.endswith("Sum") else "latest_max",
+    )
+    return c.reshape(
+        result, [size for axis, size in enumerate(full) if keep_dims or axis not in reduced]
+    )
+
+
+@converter("SparseSoftmax", sizes=[2], ranks=SPARSE_RANKS)
+def sparse_softmax(c: Context, *operands: Value) -> Value:
+    x = reorder(c, sparse(c, *operands))
+    expect(len(x.shape) >= 2, "the sparse tensor must have rank 2 or more")
+    groups = c.apply(op.run_ids, x.indices, len(x.shape) - 1)
+    count = segment_count(c, groups)
+
+    def of_group(data: Value, combiner: str) -> Value:
+        return gather(c, c.apply(op.segment_reduce, data, groups, count, combiner=combiner), groups)
+
+    powers = compute(c, "Exp", compute(c, "Sub", x.values, of_group(x.values, "max")))
+    return divide(c, powers, of_group(powers, "sum"))
+
+
+@converter("SparseBincount", sizes=[2, 3])
+def sparse_bincount(
+    c: Context,
+    indices: Value,
+    values: Value,
+    shape: Value,
+    size: Value,
+    weights: Value,
+    *,
+    binary_output: bool = False,
+) -> Value:
+    x = sparse(c, indices, values, shape)
+    if len(x.shape) == 1:
+        return bincount(c, x.values, None, [], size, weights, binary_output)
+    rows = flat_positions(c, c.reshape(column(c, x.indices, 0), [*x.values.shape, 1]), x.shape[:1])
+    return bincount(c, x.values, rows, x.shape[:1], size, weights, binary_output)

@@ -1,0 +1,147 @@
+"""Operators that rearrange the entries of sparse tensors."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ... import op
+from ...errors import UnsupportedOpError
+from ...op.operands import expect
+from ...op.reshape import countable
+from ...tir_utils import Dim, all_of, as_expr, clamp, describe, equal, minimum, static
+from ..context import Context
+from ..registry import converter
+from ..values import Value
+from .elementwise import compute
+from .gather import gather, positions
+from .reduction import reduce
+from .shapes import concatenate
+from .slicing import window
+
+SPARSE_RANKS = {0: 2, 1: 1, 2: 1}
+
+
+class Sparse(NamedTuple):
+    indices: Value
+    values: Value
+    shape: list[Dim]
+
+    def outputs(self) -> list[Value]:
+        return [self.indices, self.values, vector(self.shape)]
+
+
+def vector(sizes: Sequence[Dim]) -> Value:
+    return Value.of_elements(list(sizes), "int64")
+
+
+def sparse(c: Context, indices: Value, values: Value, shape: Value) -> Sparse:
+    """The three operands of a sparse tensor, checked to belong together."""
+    expect(
+        [x.rank for x in (indices, values, shape)] == [2, 1, 1],
+        "a sparse tensor needs a matrix and two vectors",
+    )
+    rank = static(shape.shape[0]) or static(indices.shape[1])
+    if rank is None:
+        raise UnsupportedOpError("on a sparse tensor whose rank is not static")
+    shape = c.with_shape(shape, [rank], "the dense shape")
+    c.require(*countable(c.sizes(shape)))
+    c.note_sizes(c.sizes(shape))
+    indices = c.with_shape(indices, [indices.shape[0], rank], "the indices")
+    return Sparse(indices, c.with_shape(values, indices.shape[:1], "the values"), c.sizes(shape))
+
+
+def column(c: Context, indices: Value, axis: int) -> Value:
+    return c.reshape(window(c, indices, [0, axis], [indices.shape[0], 1]), indices.shape[:1])
+
+
+def take(c: Context, x: Sparse, entries: Value) -> Sparse:
+    return Sparse(gather(c, x.indices, entries), gather(c, x.values, entries), x.shape)
+
+
+def reorder(c: Context, x: Sparse) -> Sparse:
+    return take(c, x, c.apply(op.sort_order, x.indices))
+
+
+@converter("SparseReorder", sizes=[2], ranks=SPARSE_RANKS)
+def sparse_reorder(c: Context, *operands: Value) -> list[Value]:
+    return reorder(c, sparse(c, *operands)).outputs()[:2]
+
+
+@converter("SparseConcat", sizes=range(2, 1000))
+def sparse_concat(c: Context, *operands: Value, concat_dim: int) -> list[Value]:
+    count = len(operands) // 3
+    parts = [sparse(c, *operands[i::count]) for i in range(count)]
+    axis = c.axis(concat_dim, len(parts[0].shape))
+    shape, shifted = [0 if a == axis else size for a, size in enumerate(parts[0].shape)], []
+    for part in parts:
+        pairs = enumerate(zip(part.shape, shape, strict=False))
+        fits = all_of(
+            len(part.shape) == len(shape), *(equal(*pair) for a, pair in pairs if a != axis)
+        )
+        c.require(
+            fits,
+            ["cannot join the shapes ", *describe(parts[0].shape), " and ", *describe(part.shape)],
+        )
+        offset = vector([size if a == axis else 0 for a, size in enumerate(shape)])
+        shifted.append(compute(c, "AddV2", part.indices, offset))
+        shape[axis] = c.simplify(shape[axis] + part.shape[axis])
+    indices, values = concatenate(c, shifted, 0), concatenate(c, [p.values for p in parts], 0)
+    return reorder(c, Sparse(indices, c.relabel(values, indices.shape[:1]), shape)).outputs()
+
+
+def _slice(c: Context, x: Sparse, start: Sequence[Dim], size: Sequence[Dim]) -> Sparse:
+    moved = compute(c, "Sub", x.indices, vector(start))
+    inside = compute(
+        c,
+        "LogicalAnd",
+        compute(c, "GreaterEqual", x.indices, vector(start)),
+        compute(c, "Less", moved, vector(size)),
+    )
+    shape = [
+        c.simplify(clamp(own - first, 0, n))
+        for own, first, n in zip(x.shape, start, size, strict=True)
+    ]
+    return take(c, Sparse(moved, x.values, shape), positions(c, reduce(c, inside, "all", [1])))
+
+
+@converter("SparseSlice", sizes=[2, 3, 4], ranks={**SPARSE_RANKS, 3: 1, 4: 1})
+def sparse_slice(
+    c: Context, indices: Value, values: Value, shape: Value, start: Value, size: Value
+) -> list[Value]:
+    x = sparse(c, indices, values, shape)
+    first, count = (
+        c.sizes(c.with_shape(v, [len(x.shape)], "start and size")) for v in (start, size)
+    )
+    c.require(all_of(*(n >= 0 for n in count)), ["the size ", *describe(count), " is negative"])
+    return _slice(c, x, first, count).outputs()
+
+
+@converter("SparseSplit", sizes=[3])
+def sparse_split(c: Context, axis: Value, *operands: Value, num_split: int) -> list[Value]:
+    x = sparse(c, *operands)
+    along = c.axis(axis, len(x.shape))
+    size = x.shape[along]
+    c.require(as_expr(size) >= num_split, ["cannot split a size of ", size, f" in {num_split}"])
+    coordinates = column(c, x.indices, along)
+    c.tokens.append(
+        c.tensor(
+            c.apply(
+                op.in_bounds, c.reshape(coordinates, [*coordinates.shape, 1]), [size], node=c.node
+            )
+        )
+    )
+    starts = [i * (size // num_split) + minimum(i, size % num_split) for i in range(num_split + 1)]
+    pieces = []
+    for begin, end in itertools.pairwise(map(c.simplify, starts)):
+        low, high = (Value.of_elements(edge, "int64") for edge in (begin, end))
+        inside = compute(
+            c,
+            "LogicalAnd",
+            compute(c, "GreaterEqual", coordinates, low),
+            compute(c, "Less", coordinates, high),
+        )
+        indices, values, _ = take(c, x, positions(c, inside))
+        offset = vector([begin if a == along else 0 for a in range(len(x.shape))])
+        shape = [c.simplify(end - begin) if a == along else own for a, own in enumerate(x.shape)]
+        pieces.append(Sparse(compute(c, "Sub", indices, offset), values, shape).outputs())
+    return [piece[part] for part in range(3) for piece in pieces]
