@@ -22,6 +22,7 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_operators.py
+	$(BIN)/python scripts/bench_family.py
 	$(BIN)/python scripts/bench_kernels.py
 	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg
 

@@ -14,6 +14,7 @@ import numpy as np
 import wide_models
 import workloads
 from bench_support import Peer, check, print_table
+from chart import speedup_chart
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import timing
@@ -94,6 +95,7 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=BATCHES)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the cells here")
+    parser.add_argument("--chart", type=Path, help="draw the speed-ups in this SVG file")
     options = parser.parse_args()
     real = ["sparrow-neuralcf"] if "TVM_SPARSE_MODEL_DIR" in os.environ else []
     cells = []
@@ -111,6 +113,8 @@ def main():
     mean = statistics.geometric_mean(cell["TensorFlow"] / cell["tvm-sparse"] for cell in cells)
     print(f"\nGeometric mean against TensorFlow: {mean:.1f}x")
     print("Compile time:", ", ".join({f"{c['model']} {c['compile']:.0f} s": 0 for c in cells}))
+    if options.chart:
+        options.chart.write_text(speedup_chart(cells))
     if options.json:
         options.json.write_text(json.dumps(cells))
 

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import relax
 
 from .signature import TensorSpec
-from .tir_utils import Dim, Expr, as_expr, dtype_of, plain, static, symbol
+from .tir_utils import Dim, Expr, as_expr, dtype_of, plain, static, symbol, symbols_in
 
 _ALIGNMENT = 64  # what stock kernels assume
 _LARGE_BYTES = 1 << 22
@@ -207,20 +207,22 @@ def branch_scope(bb: relax.BlockBuilder) -> Iterator[Callable[[Expr], Expr]]:
             bb._end_block()
 
 
-def map_branches(
-    binding: relax.Binding, rewrite: Callable[[relax.Function], relax.Function]
-) -> relax.Binding:
-    """Applies a rewrite of functions to the two sides of an `If`."""
-    choice = binding.value
-    if not isinstance(choice, relax.If):
-        return binding
-    sides = (
-        rewrite(relax.Function([], side, side.ty)).body
-        for side in (choice.true_branch, choice.false_branch)
-    )
-    rewritten = relax.If(choice.cond, *sides)
-    relax.expr._update_type(rewritten, choice.ty)
-    return bound_value(binding, binding.var, rewritten)
+def as_call(
+    bb: relax.BlockBuilder, body: Expr, prepare: Callable[[relax.Function], relax.Function]
+) -> Expr:
+    """A branch that calls a new function with this body.
+
+    StaticPlanBlockMemory would reuse, after an `If`, storage that only one branch allocates.
+    """
+    tensors = list(relax.analysis.free_vars(body))
+    result = relax.TensorType(None, body.body.ty.dtype, ndim=body.body.ty.ndim)
+    loose = relax.analysis.free_symbolic_vars(relax.Function(tensors, body, result))
+    sizes = list(dict.fromkeys([*symbols_in([x.ty for x in tensors]), *loose]))
+    parameters = [relax.Var("sizes", relax.ShapeType(sizes)), *tensors]
+    function = relax.utils.copy_with_new_vars(relax.Function(parameters, body, result))
+    callee = bb.add_func(prepare(function), "branch")
+    with branch_scope(bb) as finish:
+        return finish(callee(shape_expr(sizes), *tensors))
 
 
 def packed_functions(mod: tvm.IRModule) -> set[str]:

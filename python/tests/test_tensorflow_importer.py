@@ -251,9 +251,10 @@ def test_an_old_model_with_partitioned_variables_and_sparse_ends(tmp_path):
             v1.sparse_placeholder(tf.int64, name="ids"),
             v1.placeholder(tf.string, name="unused"),
         )
-        initializer = lambda shape, dtype, partition_info: table[partition_info.var_offset[0] :][
-            : shape[0]
-        ]  # noqa: E731
+
+        def initializer(shape, dtype, partition_info):
+            return table[partition_info.var_offset[0] :][: shape[0]]
+
         parts = v1.get_variable(
             "table",
             [7, 2],

@@ -56,7 +56,7 @@ def test_rows_of_the_conformance_table(name, operators):
         (x.shape if is_band or isinstance(x, Fixed) else [None] * x.ndim, x.dtype.name)
         for x in first
     ]
-    converted = to_tflite(trace(case.function, *specs))
+    converted = to_tflite(trace(lambda *xs: tf.nest.flatten(case.function(*xs)), *specs))
     assert operators <= operator_names(converted)
     model = tse.compile(converted)
     for row in [first] if is_band else case.rows:

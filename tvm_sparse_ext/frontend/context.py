@@ -11,8 +11,17 @@ from tvm import relax, tirx
 from .. import op
 from ..errors import InvalidInputError, UnsupportedOpError
 from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
+from ..op.definition import operator_of
 from ..op.operands import expect
-from ..relax_utils import constant, opaque_shape, read_sizes, shape_expr, tensor_type
+from ..relax_utils import (
+    constant,
+    known_shape,
+    opaque_shape,
+    read_sizes,
+    shape_expr,
+    shape_of,
+    tensor_type,
+)
 from ..tir_utils import (
     Dim,
     Expr,
@@ -20,6 +29,7 @@ from ..tir_utils import (
     any_of,
     as_expr,
     describe,
+    dtype_of,
     equal,
     plain,
     select,
@@ -90,7 +100,11 @@ class Context:
                 return [self.tensor(item) for item in operand]
             return self.tensor(operand) if isinstance(operand, Value) else operand
 
-        results = op.emit(self.bb, builder(*map(lower, operands), **attributes))
+        call = self.bb.normalize(builder(*map(lower, operands), **attributes))
+        if operator_of(call) is None and 0 in map(static, known_shape(call.ty) or ()):
+            # A stock pass may turn it into a reshape, where a zero means "as in the input".
+            return self.broadcast_to(self.scalar(0, dtype_of(call)), shape_of(call))
+        results = op.emit(self.bb, call)
         if isinstance(results, list):
             return [self.adopt(result) for result in results]
         return self.adopt(results)

@@ -11,7 +11,7 @@ from tvm import relax
 from .. import op
 from ..errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
 from ..op.barriers import split_blocks
-from ..relax_utils import branch_scope, function_scope, tensor_spec, tensor_type
+from ..relax_utils import as_call, branch_scope, function_scope, tensor_spec, tensor_type
 from ..signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
 from .branches import SWITCHES, Branches, Conditions, Term, predicate_of
@@ -178,7 +178,8 @@ class _Conversion:
                 for member in waiting:
                     self._visit(member)
                 values = self.results.get(node) or [context.scalar(0, "bool")]
-                sides.append((values[0], finish(self._after_checks(context.tensor(values[0])))))
+                body = finish(self._after_checks(context.tensor(values[0])))
+            sides.append((values[0], as_call(context.bb, body, split_blocks)))
         self.branches, self.results, self.converted, self.deferred = outside
         if node in self.refused:
             return []

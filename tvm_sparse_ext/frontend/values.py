@@ -27,6 +27,8 @@ class Value:
     elements: np.ndarray | None = None
     #: Set when the first column is sorted and holds every row below this number and no other.
     covered_rows: Dim | None = None
+    #: Set when these vectors, this one among them, together hold each number below a size once.
+    covers: "tuple[list[Value], Dim] | None" = None
 
     @property
     def rank(self) -> int:

@@ -15,7 +15,6 @@ from ..tir_utils import (
     as_expr,
     dtype_of,
     is_float,
-    is_integer,
     kernel_with_body,
     loads_in,
     minimum,
@@ -182,7 +181,11 @@ class _Writer:
             earlier = next((v for r, v in known if tvm_ffi.structural_equal(r, read)), None)
             if earlier is None:
                 index = dict(zip(producer.axes, read.indices, strict=True))
-                earlier = self.k.let(self._evaluate(producer, index, known))
+                value = self._evaluate(producer, index, known)
+                # TVM's integer analysis follows a `let` into floats, and fails there.
+                earlier = (
+                    self.k.cell(value).get() if is_float(dtype_of(value)) else self.k.let(value)
+                )
                 known.append((read, earlier))
             return earlier
 
@@ -192,21 +195,13 @@ class _Writer:
                 return made
             return form(made.args[0] if guarded else self.k.let(made.args[0]))
 
-        def cast(made: Expr) -> Expr:
-            if guarded or not (is_float(dtype_of(made.value)) and is_integer(dtype_of(made))):
-                return made
-            # Through memory, or TVM's integer analysis follows it into a division and fails.
-            return self.k.cell(made.value).get().astype(dtype_of(made))
-
         guarded = "if_then_else" in _calls(stage.value)
         typed = {
             variable: as_expr(value).astype(dtype_of(variable))
             for variable, value in values.items()
         }
         located = substitute(stage.value, typed)
-        return tvm_ffi.structural_map(
-            located, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call), (tirx.Cast, cast)]
-        )
+        return tvm_ffi.structural_map(located, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call)])
 
     def _map(self, stage: _Stage) -> None:
         def body(*index: Expr) -> None:

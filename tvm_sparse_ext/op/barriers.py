@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tvm import relax
 
-from ..relax_utils import bound_value, map_branches, map_operands, variables_in, with_blocks
+from ..relax_utils import bound_value, map_operands, variables_in, with_blocks
 from ..tir_utils import Expr, symbols_in
 from .checks import CHECK_SIZES
 
@@ -24,12 +24,7 @@ def split_blocks(function: relax.Function) -> relax.Function:
         named.update(fresh)
         return bool(fresh) or CHECK_SIZES.matches(binding.value)
 
-    function = _regroup(function, is_barrier)
-    blocks = [
-        type(block)([map_branches(b, split_blocks) for b in block.bindings])
-        for block in function.body.blocks
-    ]
-    return with_blocks(function, blocks)
+    return _regroup(function, is_barrier)
 
 
 def join_blocks(function: relax.Function) -> relax.Function:

@@ -12,7 +12,7 @@ from ..kernels.embedding_bag import Lookup, Pooling
 from ..op.checks import equal_shapes, valid_shape
 from ..op.embedding_bag import EMBEDDING_BAGS, TABLE_DTYPES, Bags, results_of
 from ..op.fill_empty_rows import SPARSE_FILL_EMPTY_ROWS, fill_requirements
-from ..op.indexing import GATHER_ND
+from ..op.indexing import GATHER, GATHER_ND
 from ..op.operands import INDEX_DTYPES
 from ..op.reshape import SPARSE_RESHAPE, reshape_requirements
 from ..op.segment import SEGMENT_REDUCE
@@ -113,6 +113,8 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
             return None
         (table, ids), id_node = gather.args, _node(gather)
     shape = shape_of(table)
+    if len(shape) == 1:
+        return None  # a reduction of numbers, not a lookup of rows
     if combiner == "latest_max" or (weights is not None and combiner in ("mean", "sqrtn")):
         raise Declined(value, f"the combiner is {combiner}")
     if len(shape) != 2 or not static(shape[1]) or static(shape[0]) == 0:
@@ -298,10 +300,12 @@ def _fold_filter(block: Block, _count: Dim, lookup: Lookup) -> Lookup | None:
     if not rows or lookup.pooling.order == "sorted":
         return None
     mask, gather = rows[1], block.definition(lookup.rows)
-    parts = {}
+    parts: dict[str, Expr] = {}
     for name in ("ids", "weights"):
         if (tensor := getattr(lookup, name)) is not None:
             filtered = matching.as_filtered(block, tensor)
+            if filtered is None and not parts and block.call(tensor, GATHER) is None:
+                return None  # only the rows come from a filter
             if filtered is None or not block.same(filtered[1], mask):
                 raise Declined(gather, f"the {name} change between this filter and the lookup")
             parts[name] = filtered[0]

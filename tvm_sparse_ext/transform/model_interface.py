@@ -89,7 +89,7 @@ def _with_own_results(main: relax.Function) -> relax.Function:
         owned, copied = [], False
         for member in members:
             source = owner(member)
-            if source in taken or is_constant(source):
+            if source in taken or is_constant(source) or isinstance(values.get(source), relax.If):
                 member, copied = bb.emit(op.copy(member)), True
             owned.append(member)
             taken.add(source)

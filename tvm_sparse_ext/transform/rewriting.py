@@ -1,6 +1,5 @@
 """Applies small rules to the bindings of dataflow blocks."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from .. import op
 from ..op.barriers import join_blocks, split_blocks
 from ..op.checks import Requirement, check_requirements
 from ..op.definition import Operator
-from ..relax_utils import attributes_of, bound_value, map_branches, variables_in, with_blocks
+from ..relax_utils import attributes_of, bound_value, variables_in, with_blocks
 from ..tir_utils import Expr, symbols_in
 
 Rule = Callable[["Block", Expr], Expr | None]
@@ -199,13 +198,10 @@ def reads(binding: relax.Binding) -> list[Expr]:
     return [*variables_in(binding.value), *symbols_in([binding.value, binding.var.ty])]
 
 
-def rewrite_blocks(
-    function: relax.Function, rewrite: Callable[[Block], Any], named: Sequence[Expr] = ()
-) -> relax.Function:
-    """`named` are the symbols that an enclosing function has defined, for a branch."""
+def rewrite_blocks(function: relax.Function, rewrite: Callable[[Block], Any]) -> relax.Function:
     function = join_blocks(function)
     blocks = list(function.body.blocks)
-    named = [*named, *symbols_in([parameter.ty for parameter in function.params])]
+    named = symbols_in([parameter.ty for parameter in function.params])
     for place, old in enumerate(blocks):
         if isinstance(old, relax.DataflowBlock):
             block = Block(
@@ -214,9 +210,6 @@ def rewrite_blocks(
             )
             rewrite(block)
             blocks[place] = relax.DataflowBlock(block.bindings)
-        else:
-            inside = functools.partial(rewrite_blocks, rewrite=rewrite, named=named)
-            blocks[place] = relax.BindingBlock([map_branches(b, inside) for b in old.bindings])
         named = [*named, *symbols_in([binding.var.ty for binding in blocks[place].bindings])]
     return split_blocks(with_blocks(function, blocks))
 

@@ -87,12 +87,16 @@ def list_diff(c: Context, x: Value, y: Value, *, out_idx: str = "int32") -> list
 def dynamic_partition(
     c: Context, data: Value, labels: Value, *, num_partitions: int
 ) -> list[Value]:
+    covers = data.covers
     data, labels = rows_for(c, data, labels)
     groups = c.shared(
         ("partition", labels, num_partitions),
         lambda: c.apply(op.partition, labels, num_partitions, node=c.node),
     )
-    return [gather(c, data, members) for members in (groups if num_partitions > 1 else [groups])]
+    parts = [gather(c, data, members) for members in (groups if num_partitions > 1 else [groups])]
+    for part in parts if covers and len(covers[0]) == 1 else ():
+        part.covers = covers and (parts, covers[1])
+    return parts
 
 
 @converter("DynamicStitch", "ParallelDynamicStitch")
@@ -103,7 +107,10 @@ def dynamic_stitch(c: Context, *operands: Value) -> Value:
         for places, data in zip(operands[:count], operands[count:], strict=True)
     ]
     data = [c.with_shape(x, [x.shape[0], *pairs[0][0].shape[1:]], "each piece") for x, _ in pairs]
-    return c.apply(op.stitch, [places for _, places in pairs], data, node=c.node)
+    whole = c.apply(op.stitch, [places for _, places in pairs], data, node=c.node)
+    if (covers := operands[0].covers) and covers[0] == list(operands[:count]):
+        return c.relabel(whole, [covers[1], *whole.shape[1:]])
+    return whole
 
 
 @converter("OneHot", sizes=[1])

@@ -64,7 +64,10 @@ def range_(c: Context, start: Value, limit: Value, delta: Value) -> Value:
             return Value.of_elements(
                 [c.simplify(first + i * step) for i in range(count)], start.dtype
             )
-    return arithmetic(c, start, delta, iota(c, c.new_shape([count])[0]))
+    numbers = arithmetic(c, start, delta, iota(c, c.new_shape([count])[0]))
+    if start.is_constant and delta.is_constant and (start.elements, delta.elements) == (0, 1):
+        numbers.covers = [numbers], numbers.shape[0]
+    return numbers
 
 
 @converter("Cumsum")
