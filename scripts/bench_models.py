@@ -19,11 +19,12 @@ from chart import speedup_chart
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import timing
 from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.runtime.records import read_records
 
 BATCHES = [1, 32, 512, 8192]
 PEERS = ["TFLite Flex", "ONNX Runtime"]
 WORKLOADS = """safe_mean safe_weighted safe_rank3 plain_lookup sharded dlrm keras_sparse gcn gat
-ragged_text ctc_roundtrip contrastive_diag""".split()
+ragged_text ctc_roundtrip contrastive_diag wide_deep keras_prep tf_example""".split()
 MODELS = {**{name: workloads.MODELS[name] for name in WORKLOADS}, **wide_models.MODELS}
 SECONDS = 0.15
 
@@ -38,6 +39,14 @@ def sparrow_inputs(folder):
     return inputs
 
 
+def taxi_inputs(folder):
+    records = np.array(read_records(folder / "eval.tfrecord.gz"), object)
+    return lambda batch, seed: {"inputs": np.random.default_rng(seed).choice(records, batch)}
+
+
+REAL_MODELS = {"sparrow-neuralcf": sparrow_inputs, "tfx-taxi-widedeep": taxi_inputs}
+
+
 def exported(name, folder):
     """The SavedModel's path, and a function from a batch size and a seed to inputs."""
     if name in MODELS:
@@ -46,7 +55,7 @@ def exported(name, folder):
         return folder / name, model.inputs
     path = Path(os.environ["TVM_SPARSE_MODEL_DIR"], name)
     (folder / name).symlink_to(path.resolve())
-    return folder / name, sparrow_inputs(path)
+    return folder / name, REAL_MODELS[name](path)
 
 
 def measure(name, batches, peer_names):
@@ -97,7 +106,7 @@ def main():
     parser.add_argument("--json", type=Path, help="also write the cells here")
     parser.add_argument("--chart", type=Path, help="draw the speed-ups in this SVG file")
     options = parser.parse_args()
-    real = ["sparrow-neuralcf"] if "TVM_SPARSE_MODEL_DIR" in os.environ else []
+    real = list(REAL_MODELS) if "TVM_SPARSE_MODEL_DIR" in os.environ else []
     cells = []
 
     def rows():

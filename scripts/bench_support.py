@@ -63,8 +63,9 @@ class Peer:
         return json.loads(self.process.stdout.readline() or "null")
 
     def block(self, inputs, expected, seconds):
-        """A function that times one block of calls, or None unless the engine gives `expected`."""
-        if not self.works:
+        """A function that times one block of calls, or None unless the engine gives `expected`.
+        Strings are not passed to peers."""
+        if not self.works or any(array.dtype == object for array in inputs[0].values()):
             return None
         paths = [str(self.folder / f"inputs{i}.npz") for i in range(len(inputs))]
         for path, arrays in zip(paths, inputs, strict=True):

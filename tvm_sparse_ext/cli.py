@@ -19,7 +19,7 @@ from . import __version__, timing
 from .comparison import compare
 from .errors import Error
 from .runtime import artefact
-from .runtime.input_files import read_inputs, write_outputs
+from .runtime.input_files import json_string, read_inputs, write_outputs
 from .runtime.inputs import as_array, flatten
 from .runtime.model import Model, load
 from .signature import Signature
@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         what = "a SavedModel, .pb, .pbtxt or .tflite" if imports else "a compiled model"
         sub.add_argument("model", type=Path, metavar="MODEL", help=what)
         if runs:
-            help_text = ".npz, or JSON as TensorFlow Serving takes it"
+            help_text = ".npz, TFRecord, or JSON as TensorFlow Serving takes it"
             sub.add_argument("--inputs", type=Path, required=True, metavar="FILE", help=help_text)
         if imports:
             repeated: dict[str, Any] = {"action": "append", "metavar": "TENSOR"}
@@ -232,7 +232,8 @@ def _run(options: argparse.Namespace) -> None:
     if options.output:
         write_outputs(options.output, outputs)
     else:
-        print(json.dumps({"outputs": {name: array.tolist() for name, array in outputs.items()}}))
+        lists = {name: array.tolist() for name, array in outputs.items()}
+        print(json.dumps({"outputs": lists}, default=json_string))
 
 
 def _reference(options: argparse.Namespace, model: Model) -> Any:

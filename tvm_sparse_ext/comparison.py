@@ -8,7 +8,7 @@ TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e
 
 def compare(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
     """Whether an output matches TensorFlow's, and by how much it differs."""
-    expected = np.asarray(expected)
+    expected = np.asarray(expected, object if isinstance(expected, bytes) else None)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return (
             False,

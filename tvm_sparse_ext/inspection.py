@@ -10,8 +10,10 @@ from tvm import relax
 from tvm.target import Target
 
 from . import pipeline, timing
+from .api import signature_of
 from .op.embedding_bag import EMBEDDING_BAGS, Lookup, results_of
 from .relax_utils import known_shape, shape_of
+from .runtime.inputs import as_arguments
 from .runtime.tvm_runtime import to_tensor
 from .tir_utils import dtype_of, static
 from .transform.fuse_lookups import unfused_lookups
@@ -68,9 +70,12 @@ def time_kernels(
     device = tvm.device_from_target(target)
     machine = relax.VirtualMachine(relax.build(mod, target, relax_pipeline=pipeline.NAME), device)
     machine.set_instrument(observe)
-    arrays = (
-        inputs.get(p.name, np.zeros([static(n) or 0 for n in shape_of(p)], dtype_of(p)))
-        for p in mod["main"].params
-    )
+    arrays: list[np.ndarray] = []
+    for spec in signature_of(mod).inputs:
+        unused = spec.name not in inputs
+        arrays += as_arguments(
+            spec,
+            np.zeros([n or 0 for n in spec.shape], spec.dtype) if unused else inputs[spec.name],
+        )
     machine["main"](*(to_tensor(array, device) for array in arrays))
     return times

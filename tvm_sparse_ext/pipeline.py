@@ -23,6 +23,7 @@ def optimize() -> tvm.transform.Pass:
     """The passes on operators. Constants are still part of the module after these."""
     passes = [
         simplify(),
+        transform.FuseOneHot(),
         transform.FuseLookups(),
         transform.GroupLookups(),
         transform.PackMatmuls(),

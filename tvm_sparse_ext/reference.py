@@ -12,6 +12,7 @@ import numpy as np
 from .errors import Error, InvalidInputError
 from .frontend.importers import is_tflite_source
 from .frontend.readers.protobuf import tensorflow
+from .frontend.readers.tables import INITIALIZERS
 from .frontend.readers.tensorflow import open_source
 from .signature import Signature
 
@@ -53,6 +54,7 @@ def _session(
     with session.graph.as_default():
         if source.saved_as is None:
             tf.import_graph_def(source.reader.graph_def, name="")
+            session.run([n.name for n in source.reader.graph_def.node if n.op in INITIALIZERS])
         else:
             tf.saved_model.loader.load(session, source.saved_as[1], str(source.saved_as[0]))
     options = tensorflow("core.protobuf.config_pb2").CallableOptions()

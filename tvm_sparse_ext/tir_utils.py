@@ -227,3 +227,16 @@ def is_expr(value: object) -> bool:
 def bit_length(value: Dim) -> Expr:
     """Of an int64 taken as unsigned, and 1 for zero."""
     return 64 - tirx.clz(as_expr(value) | 1).astype("int64")
+
+
+def wrapping(value: Any) -> Any:
+    """Lets the uint64 sums and products in `value` wrap, which TVM tells LLVM that none does.
+    LLVM narrows them again."""
+
+    def widen(node: Expr) -> Expr:
+        if dtype_of(node) != "uint64":
+            return node
+        wide = type(node)(tirx.Cast("uint128", node.a), tirx.Cast("uint128", node.b))
+        return tirx.Cast("uint64", wide)
+
+    return tvm_ffi.structural_map(value, [(tirx.Add, widen), (tirx.Mul, widen)])

@@ -16,7 +16,7 @@ import tvm_sparse_ext as tse
 from tvm_sparse_ext import api, targets
 from tvm_sparse_ext.runtime.artefact import Artefact
 from tvm_sparse_ext.runtime.model import CudaModel
-from tvm_sparse_ext.tir_utils import substitute
+from tvm_sparse_ext.tir_utils import substitute, wrapping
 
 CUDA = targets.resolve("sm_90")
 CPU = tvm.target.Target("llvm")
@@ -71,7 +71,7 @@ def serialized(function):
     tvm_ffi.structural_walk(function.body, (tirx.AllocBuffer, lambda x: registers.append(x.buffer)))
     on_stack = {x: tirx.decl_buffer(x.shape, x.dtype, x.name, layout=None) for x in registers}
     body = tvm_ffi.structural_map(substitute(function.body, on_stack), (tirx.AttrStmt, launch))
-    return function.with_body(body)
+    return function.with_body(wrapping(body))  # as in C
 
 
 def for_cpu(mod):

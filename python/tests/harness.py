@@ -8,8 +8,10 @@ import tvm
 from tvm import relax
 
 import tvm_sparse_ext as tse
+from tvm_sparse_ext import strings
 from tvm_sparse_ext.api import signature_of
 from tvm_sparse_ext.runtime import threads
+from tvm_sparse_ext.runtime.inputs import as_arguments
 
 REAL_CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")
@@ -34,11 +36,17 @@ def on_the_vm(executable, mod, device):
     signature = signature_of(mod)
 
     def run(inputs):
-        results = main(
-            *(tvm.runtime.tensor(np.array(inputs[s.name]), device) for s in signature.inputs)
+        arrays = (x for s in signature.inputs for x in as_arguments(s, inputs[s.name]))
+        results = main(*(tvm.runtime.tensor(np.array(x), device) for x in arrays))
+        rest = (
+            x.numpy() for x in ([results] if isinstance(results, tvm.runtime.Tensor) else results)
         )
-        results = [results] if isinstance(results, tvm.runtime.Tensor) else results
-        return {s.name: r.numpy() for s, r in zip(signature.outputs, results, strict=True)}
+        outputs = {
+            s.name: strings.unpack(next(rest), next(rest)) if s.dtype == "string" else next(rest)
+            for s in signature.outputs
+        }
+        assert next(rest, None) is None
+        return outputs
 
     return run
 
@@ -54,7 +62,7 @@ BUILDS = {"stock": stock, "tuned": tuned}
 
 def assert_close(actual, expected):
     """Exact, but for floating-point rounding. The absolute part allows for sums that cancel."""
-    expected = np.asarray(expected)
+    expected = np.asarray(expected, object if isinstance(expected, bytes) else None)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if tolerance := TOLERANCES.get(expected.dtype.name):
         actual, expected = actual.astype("float64"), expected.astype("float64")
@@ -77,8 +85,11 @@ def oracle(function, *arrays):
     except TENSORFLOW_ERRORS:
         return None
     if isinstance(results, dict):
-        return {name: np.asarray(value) for name, value in results.items()}
-    return {f"output_{i}": np.asarray(x) for i, x in enumerate(tf.nest.flatten(results))}
+        return {name: value.numpy() for name, value in results.items()}
+    return {
+        f"output_{i}": tf.convert_to_tensor(x).numpy()
+        for i, x in enumerate(tf.nest.flatten(results))
+    }
 
 
 def assert_agrees(run, inputs, expected):

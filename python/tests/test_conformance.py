@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import tensorflow as tf
 from cases import CASES
 from cases.table import Bad, Fixed
 from harness import BUILDS, REAL_CUDA, assert_agrees, named, oracle, trace
@@ -34,7 +35,7 @@ def row_types(row, shapes):
     def shape(x):
         return x.shape if shapes == "static" or isinstance(x, Fixed) else (None,) * x.ndim
 
-    return tuple(map(shape, row)), tuple(x.dtype.name for x in row)
+    return tuple(map(shape, row)), tuple(tf.as_dtype(x.dtype).name for x in row)
 
 
 def imported(name, shapes, dtypes):
@@ -72,6 +73,7 @@ def test_case(name, shapes, build, target):
 
 # These have tests of their own, with the importers.
 ELSEWHERE = {"Switch", "RefSwitch", "Merge", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
+ELSEWHERE |= {"HashTable", "HashTableV2", "LookupTableFind", "LookupTableSize"}
 
 
 def test_every_operator_has_a_case():

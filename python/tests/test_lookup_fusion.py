@@ -208,6 +208,10 @@ def test_large_inputs(name, target):
         check(name, target, *inputs, weights, shape)
 
 
+def test_an_id_without_an_index_is_refused_although_its_weight_is_pruned():
+    check("weighted mean", "llvm", [[0, 0]], [0, 0], np.float32([0]), [1, 4])
+
+
 def test_errors_name_the_node_and_the_value():
     [model, _] = builds("safe mean", "llvm")
     with pytest.raises(

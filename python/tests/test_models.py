@@ -9,8 +9,10 @@ from tvm_sparse_ext import inspection, targets
 from tvm_sparse_ext.reference import reference_model
 
 WORKLOADS = """safe_mean safe_weighted safe_rank3 plain_lookup dlrm keras_sparse sharded gcn gat
-ragged_text ctc_roundtrip contrastive_diag""".split()
-AS_TFLITE = [name for name in WORKLOADS if name not in ("gcn", "gat", "ctc_roundtrip")]
+ragged_text ctc_roundtrip contrastive_diag wide_deep keras_prep tf_example""".split()
+AS_TFLITE = [
+    name for name in WORKLOADS if name not in ("gcn", "gat", "ctc_roundtrip", *WORKLOADS[-3:])
+]
 
 
 def assert_workload_matches(run, signature, folder, workload):

@@ -81,10 +81,9 @@ class Context:
 
     def tensor(self, value: Value) -> Expr:
         if value.expr is None:
-            assert value.elements is not None
-            self._undo.append((value, None, value.elements))
-            if value.dtype == "string" or "complex" in value.dtype:
+            if value.elements is None or value.dtype == "string" or "complex" in value.dtype:
                 raise UnsupportedOpError(f"on {value.dtype} values")
+            self._undo.append((value, None, value.elements))
             if value.is_constant:
                 value.expr = constant(value.elements)
             else:

@@ -1,5 +1,7 @@
 """Runs the converters over a neutral graph."""
 
+import dataclasses
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -12,12 +14,13 @@ from .. import op
 from ..errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
 from ..op.barriers import split_blocks
 from ..relax_utils import as_call, branch_scope, function_scope, tensor_spec, tensor_type
-from ..signature import ATTRIBUTE, Signature
+from ..signature import ATTRIBUTE, Signature, TensorSpec
 from . import converters  # noqa: F401  (fills the registry)
 from .branches import SWITCHES, Branches, Conditions, Term, predicate_of
 from .context import Context
 from .graph import Graph, Node, Shapes, Tensor, apply_shapes, composites_by_name, in_order
 from .registry import CONVERTERS
+from .string_values import from_spans, joined, on_spans
 from .values import HOST_SIZE, Value
 
 _NAMED_INPUTS = 3  # an error names the inputs that feed its node when they are this few
@@ -52,36 +55,43 @@ class _Conversion:
         bb, used = self.context.bb, set(self.order)
         unused = [name for name, node in self.graph.inputs.items() if node not in used]
         parameters = self._parameters(unused)
-        with function_scope(bb, "main", list(parameters.values())):
-            for name, parameter in parameters.items():
-                self.results[self.graph.inputs[name]] = [self._input(name, parameter)]
+        with function_scope(bb, "main", [x for group in parameters.values() for x in group]):
+            for name, group in parameters.items():
+                self.results[self.graph.inputs[name]] = [self._input(name, group)]
             for node in self.order:
                 self._visit(node)
             self._refuse_unsupported()
             outputs = {name: self._output(name) for name in sorted(self.graph.outputs)}
-            first, *others = outputs.values()
+            first, *others = (x for group in outputs.values() for x in group)
             first = self._after_checks(first)
             main = bb.emit_func_output(bb.emit([first, *others] if others else first))
         signature = Signature(
-            tuple(tensor_spec(name, parameter) for name, parameter in parameters.items()),
-            tuple(tensor_spec(name, tensor) for name, tensor in outputs.items()),
+            _specs(parameters),
+            _specs(outputs),
             (*self.graph.composites, *composites_by_name(self.graph)),
             tuple(unused),
         )
         bb.update_func(main, split_blocks(bb.get()[main]).with_attr(ATTRIBUTE, signature.to_json()))
 
-    def _parameters(self, unused: list[str]) -> dict[str, relax.Var]:
+    def _parameters(self, unused: list[str]) -> dict[str, list[relax.Var]]:
+        """A string input takes two: where each string ends, and the bytes."""
         parameters = {}
         for name, node in self.graph.inputs.items():
             dtype, shape = node.attrs["dtype"], node.attrs["shape"]
             self.sources[node] = frozenset([name])
-            if not re.fullmatch(r"bool|(u?int|b?float)(8|16|32|64)", dtype):
+            is_text = dtype == "string" and name not in unused
+            if not is_text and not re.fullmatch(r"bool|(u?int|b?float)(8|16|32|64)", dtype):
                 self.refused.add(node)
                 if name not in unused:
                     self.unsupported[f"an input of type {dtype}"].append(name)
             elif shape is not None:
                 sizes = [self.context.new_size("n") if size is None else size for size in shape]
-                parameters[name] = relax.Var(name, tensor_type(sizes, dtype))
+                parameters[name] = [
+                    relax.Var(name, tensor_type(sizes, "int64" if is_text else dtype))
+                ]
+                if is_text:
+                    data = tensor_type([self.context.new_size("bytes")], "uint8")
+                    parameters[name].append(relax.Var(f"{name}.bytes", data))
             elif name not in unused:
                 raise InvalidModelError(
                     f"input {name!r} has no known rank; "
@@ -89,17 +99,25 @@ class _Conversion:
                 )
         return parameters
 
-    def _input(self, name: str, parameter: relax.Var) -> Value:
+    def _input(self, name: str, group: list[relax.Var]) -> Value:
+        c = self.context
         # Kernels name their buffers after their operands, and a model's names are not code.
-        plain_name = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)
-        return self.context.adopt(parameter if plain_name else self.context.bb.emit(parameter))
+        value, *data = (
+            c.adopt(x if re.fullmatch(r"[A-Za-z]\w*", x.name, re.ASCII) else c.bb.emit(x))
+            for x in group
+        )
+        if not data:
+            return value
+        return from_spans(data[0], c.apply(op.string_spans, data[0], value, node=f"input {name!r}"))
 
-    def _output(self, name: str) -> relax.Expr:
+    def _output(self, name: str) -> list[relax.Expr]:
         tensor = self.graph.outputs[name]
         if self.branches.of_tensor(tensor) != ():
             raise InvalidModelError(f"output {name!r} exists in only one branch of a conditional")
         try:
-            return self.context.tensor(self._value(tensor))
+            value = self._value(tensor)
+            parts = joined(self.context, value) if value.dtype == "string" else [value]
+            return list(map(self.context.tensor, parts))
         except UnsupportedOpError as error:
             raise UnsupportedOpError(
                 f"cannot compile output {name!r}: no support {error}"
@@ -212,9 +230,12 @@ class _Conversion:
         context.guard = tuple((self._value(predicate), side) for predicate, side in guarded)
         operands = [self._value(tensor) for tensor in inputs]
         attributes = {key: node.attrs[key] for key in converter.attributes & node.attrs.keys()}
-        key = (node.op, *operands, context.guard, repr(sorted(attributes.items())))
+        key = (node.op, *operands, context.guard, _identity(sorted(attributes.items())))
         if node.op == "Const" or key not in self.converted:
-            made = self._call(converter.function, operands, attributes)
+            function = converter.function
+            if not converter.strings and any(x.dtype == "string" for x in operands):
+                function = functools.partial(on_spans, function)
+            made = self._call(function, operands, attributes)
             self.converted[key] = [
                 self._share(x) for x in (made if isinstance(made, list) else [made])
             ]
@@ -256,6 +277,18 @@ class _Conversion:
             lines.append(f"\n  {repr(what)[1:-1]} ({len(names)}x): {', '.join(shown)}")
         if lines:
             raise UnsupportedOpError("the model has unsupported operators:" + "".join(lines))
+
+
+def _identity(attribute: Any) -> Hashable:
+    """Equal only for attributes that surely mean the same."""
+    if isinstance(attribute, list | tuple):
+        return tuple(map(_identity, attribute))
+    return repr(attribute) if isinstance(attribute, str | int | float | None) else id(attribute)
+
+
+def _specs(groups: dict[str, list[Any]]) -> tuple[TensorSpec, ...]:
+    specs = ((tensor_spec(name, group[0]), len(group) > 1) for name, group in groups.items())
+    return tuple(dataclasses.replace(s, dtype="string") if is_text else s for s, is_text in specs)
 
 
 def _wanted_on_host(order: list[Node]) -> set[Node]:

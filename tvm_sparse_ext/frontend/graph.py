@@ -77,6 +77,12 @@ def in_order(roots: Iterable[Node], within: Container[Node] | None = None) -> li
     return order
 
 
+def origin(tensor: Tensor) -> Tensor:
+    while tensor.node.op == "Identity" and tensor.node.inputs:
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
 def bare_name(name: str) -> str:
     """A tensor's name without the `:0` that users may or may not write."""
     return name.removesuffix(":0")

@@ -23,6 +23,8 @@ class Converter:
     total: bool
     #: The rank that some operands must have, for inputs whose rank the model does not say.
     ranks: Mapping[int, int]
+    #: Whether it takes strings as they are. Others get spans, if they only move elements.
+    strings: bool
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -34,6 +36,7 @@ def converter(
     folds: bool = False,
     total: bool = False,
     ranks: Mapping[int, int] | None = None,
+    strings: bool = False,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
@@ -41,7 +44,9 @@ def converter(
         for op in ops:
             if op in CONVERTERS:
                 raise ValueError(f"{op} already has a converter")
-            CONVERTERS[op] = Converter(function, attributes, sizes, folds, total, ranks or {})
+            CONVERTERS[op] = Converter(
+                function, attributes, sizes, folds, total, ranks or {}, strings
+            )
         return function
 
     return register

@@ -25,6 +25,8 @@ class Value:
     shape: tuple[Dim, ...]
     expr: Expr | None = None
     elements: np.ndarray | None = None
+    #: For strings that are not constant, the bytes and the spans that stand for `expr`.
+    parts: "tuple[Value, Value] | None" = None
     #: Set when the first column is sorted and holds every row below this number and no other.
     covered_rows: Dim | None = None
     #: Set when these vectors, this one among them, together hold each number below a size once.

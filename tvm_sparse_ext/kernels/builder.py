@@ -56,6 +56,8 @@ class Builder:
 
     def __init__(self, node: str = "") -> None:
         self.node = node
+        #: Whether `let` goes through memory. TVM takes minutes to relate a parser's positions.
+        self.hides_values = False
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._workspaces: list[list[list[Expr]]] = [[]]
 
@@ -69,6 +71,9 @@ class Builder:
         value = as_expr(value)
         if isinstance(value, tirx.IntImm | tirx.Var):
             return value
+        if self.hides_values and not isinstance(value, tvm.ir.TensorLoad):
+            if str(getattr(value.ty, "dtype", "")) in ("int64", "bool"):
+                return self.cell(value).get()
         variable = tirx.Var(name, value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable
@@ -198,26 +203,31 @@ class Builder:
         words = -(-int(product(shape)) * tvm.DataType(dtype).itemsize // 8)
         return self.view(self.let(tirx.tvm_stack_alloca("shape", words)), shape, dtype, "host")
 
-    def _format_numbers(self, parts: Buffer, slots: int, used: Expr) -> None:
-        digits = self.stack([_LONGEST_NUMBER * slots], "uint8")
-        start, place = self.cell(_LONGEST_NUMBER * slots), self.cell(1)
+    def prepend_number(self, text: Buffer, start: Cell, bits: Expr, is_signed: bool = True) -> None:
+        """Writes a uint64 in decimal before `start`, and moves that to its first character."""
 
         def prepend(character: Expr) -> None:
             start.add(-1)
-            self.store(digits, start.get(), character.astype("uint8"))
+            self.store(text, start.get(), character.astype("uint8"))
 
+        bits, ten = self.let(bits), const(10, "uint64")
+        negative = signed(bits) < 0 if is_signed else as_expr(False)
+        rest = self.cell(tirx.Select(negative, ~bits + const(1, "uint64"), bits))
+        more = self.cell(True)
+        with self.while_(more.peek()):
+            prepend(rest.get() % ten + ord("0"))
+            rest.set(rest.get() // ten)
+            more.set(rest.get() > const(0, "uint64"))
+        with self.if_(negative):
+            prepend(const(ord("-")))
+
+    def _format_numbers(self, parts: Buffer, slots: int, used: Expr) -> None:
+        digits = self.stack([_LONGEST_NUMBER * slots], "uint8")
+        start, place = self.cell(_LONGEST_NUMBER * slots), self.cell(1)
         with self.while_(place.peek() < used):
-            bits, ten = self.let(parts[place.get()]), const(10, "uint64")
-            negative = signed(bits) < 0
-            rest = self.cell(tirx.Select(negative, ~bits + const(1, "uint64"), bits))
-            prepend(const(0))
-            more = self.cell(True)
-            with self.while_(more.peek()):
-                prepend(rest.get() % ten + ord("0"))
-                rest.set(rest.get() // ten)
-                more.set(rest.get() > const(0, "uint64"))
-            with self.if_(negative):
-                prepend(const(ord("-")))
+            start.add(-1)
+            self.store(digits, start.get(), 0)
+            self.prepend_number(digits, start, parts[place.get()])
             self.store(parts, place.get(), self.address(digits.data) + start.get().astype("uint64"))
             place.add(2)
 

@@ -25,6 +25,7 @@ from ..tir_utils import (
     simplify,
     static,
     unravel,
+    wrapping,
 )
 from .builder import Cell
 from .primitives import Item, Job, JobKind, Primitives, Reduction
@@ -39,7 +40,7 @@ _TILE_COLUMNS = 256  # accumulators that stay in registers or the nearest cache
 _LONG_ROW = 64
 _STRETCH = 2048
 _FRACTION_BITS = 16
-_FIBONACCI = 0x9E3779B97F4A7C15 - 2**64
+FIBONACCI = 0x9E3779B97F4A7C15 - 2**64
 
 
 class Cpu(Primitives):
@@ -60,6 +61,9 @@ class Cpu(Primitives):
 
     def scratch(self, shape: Sequence[Dim], dtype: str) -> Buffer:
         return self.workspace(shape, dtype)
+
+    def wrapped(self, value: Expr) -> Expr:
+        return super().wrapped(wrapping(value))
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         arguments = [const(n, "int32") for n in (0, 3, 1)]  # to read, into every cache, data
@@ -240,7 +244,9 @@ class Cpu(Primitives):
         self.map([size], lambda slot: self.store(slots, slot, -1))
         with self.loop(0, count) as i:
             wanted = self.let(key(i))
-            mixed = wanted.astype("uint64") * tirx.reinterpret("uint64", const(_FIBONACCI))
+            mixed = self.wrapped(
+                wanted.astype("uint64") * tirx.reinterpret("uint64", const(FIBONACCI))
+            )
             slot = self.cell((mixed >> shift.astype("uint64")).astype("int64"))
             searching = self.cell(True)
             with self.while_(searching.peek()):

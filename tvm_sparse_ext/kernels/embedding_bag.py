@@ -349,7 +349,10 @@ def _regularize(k: Primitives, table: Buffer, job: Expr, layout: _Layout, addres
     def text(which: _Field) -> Text:
         return Text(field(which).astype("uint64"))
 
-    [beyond] = k.find(given - usable, lambda i: keep(usable + i))
+    # TensorFlow prunes by id first, and fails there whatever the weight.
+    [beyond] = k.find(
+        given - usable, lambda i: entries.keeps(entries.id(minimum(usable + i, last_id)), None)
+    )
     k.require(
         beyond >= given - usable,
         *(

@@ -134,6 +134,10 @@ class Primitives(Builder, ABC):
         `table` is on the host. The results of a job that it then marks irregular mean nothing.
         """
 
+    def wrapped(self, value: Expr) -> Expr:
+        """A uint64 expression whose arithmetic may wrap, kept from TVM's simplifier."""
+        return self.cell(value).get()
+
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         """A hint that an element will be read soon. The index need not be in range."""
 

@@ -5,6 +5,7 @@ from .definition import emit
 from .dense import elementwise, reduce
 from .diagonal import matrix_diag_part, matrix_set_diag
 from .embedding_bag import embedding_bags
+from .example import dense_feature, locate_features, sparse_feature
 from .fill_empty_rows import sparse_fill_empty_rows
 from .indexing import (
     broadcast,
@@ -26,23 +27,42 @@ from .reshape import sparse_reshape
 from .segment import segment_count, segment_reduce
 from .selection import nonzero, unique
 from .sequences import cumsum, iota, partition, row_ids, stitch
+from .strings import (
+    as_string,
+    cross_counts,
+    cross_hashes,
+    equal_strings,
+    find_keys,
+    fingerprint,
+    join_strings,
+    string_spans,
+)
 from .to_dense import sparse_to_dense
 
 __all__ = [
     "after",
+    "as_string",
     "broadcast",
     "check_all",
     "check_sizes",
     "copy",
+    "cross_counts",
+    "cross_hashes",
     "cumsum",
+    "dense_feature",
     "elementwise",
     "embedding_bags",
     "emit",
+    "equal_strings",
+    "find_keys",
+    "fingerprint",
     "from_scalars",
     "gather",
     "gather_nd",
     "in_bounds",
     "iota",
+    "join_strings",
+    "locate_features",
     "matrix_diag_part",
     "matrix_set_diag",
     "merge_rows",
@@ -60,10 +80,12 @@ __all__ = [
     "segment_count",
     "segment_reduce",
     "sort_order",
+    "sparse_feature",
     "sparse_fill_empty_rows",
     "sparse_reshape",
     "sparse_to_dense",
     "stitch",
+    "string_spans",
     "tile",
     "top_positions",
     "unique",

@@ -1,5 +1,6 @@
-"""Reads inputs from `.npz` files and from JSON as TensorFlow Serving takes it."""
+"""Reads inputs from `.npz` files, TFRecord files, and JSON as TensorFlow Serving takes it."""
 
+import base64
 import json
 import zipfile
 from collections import Counter
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..errors import Error, InvalidInputError
 from ..signature import Signature
+from .records import is_record_file, read_records
 
 
 def read_inputs(path: Path, signature: Signature) -> dict[str, Any]:
@@ -18,7 +20,9 @@ def read_inputs(path: Path, signature: Signature) -> dict[str, Any]:
         if zipfile.is_zipfile(path) or path.suffix.lower() == ".npz":
             with np.load(path) as archive:
                 return dict(archive)
-        request = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        if is_record_file(path):
+            return {_only(_whole_names(signature)): read_records(path)}
+        request = json.loads(path.read_bytes(), object_pairs_hook=_json_object)
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, EOFError, RecursionError, zipfile.BadZipFile) as error:
@@ -26,18 +30,31 @@ def read_inputs(path: Path, signature: Signature) -> dict[str, Any]:
     return _from_request(request, signature)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | bytes:
     members = dict(pairs)
     if len(members) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} appears twice")
-    return members
+    is_bytes = members.keys() == {"b64"} and isinstance(members["b64"], str)
+    return base64.b64decode(members["b64"], validate=True) if is_bytes else members
+
+
+def json_string(value: bytes) -> str | dict[str, str]:
+    """As text where it is UTF-8, and else as TensorFlow Serving writes bytes."""
+    try:
+        return value.decode()
+    except UnicodeError:
+        return {"b64": base64.b64encode(value).decode()}
+
+
+def _whole_names(signature: Signature) -> list[str]:
+    parts = {part for composite in signature.composites for part in composite.parts}
+    alone = [s.name for s in signature.inputs if s.name not in {*parts, *signature.unused}]
+    return [*alone, *(composite.name for composite in signature.composites)]
 
 
 def _from_request(request: Any, signature: Signature) -> dict[str, Any]:
-    parts = {part for composite in signature.composites for part in composite.parts}
-    alone = [s.name for s in signature.inputs if s.name not in {*parts, *signature.unused}]
-    names = [*alone, *(composite.name for composite in signature.composites)]
+    names = _whole_names(signature)
     if isinstance(request, list):
         request = {"instances": request}
     if not isinstance(request, dict):
@@ -71,15 +88,22 @@ def _from_instances(instances: Any, names: list[str]) -> dict[str, Any]:
     return {key: [instance[key] for instance in instances] for key in instances[0]}
 
 
+def _storable(name: str, array: np.ndarray) -> np.ndarray:
+    if array.dtype != object:
+        # The format has no bfloat16 or float8, and float32 holds them exactly.
+        return array if array.dtype.isbuiltin == 1 else array.astype("float32")
+    if any(item.endswith(b"\0") for item in array.flat):
+        raise Error(f"a string of {name!r} ends with NUL, which .npz would drop; leave out -o")
+    return array.astype(bytes)
+
+
 def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     """Like `np.savez`, which cannot take an output named `file`."""
+    outputs = {name: _storable(name, array) for name, array in outputs.items()}
     try:
         with zipfile.ZipFile(path, "w") as archive:
             for name, array in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    # The format has no bfloat16 or float8, and float32 holds them exactly.
-                    np.save(
-                        member, array if array.dtype.isbuiltin == 1 else array.astype("float32")
-                    )
+                    np.save(member, array)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None

@@ -7,9 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from .. import strings
 from ..errors import InvalidInputError
 from ..signature import Composite, Signature, TensorSpec
 
+_ARROW_OFFSETS = {
+    "string": "int32",
+    "binary": "int32",
+    "large_string": "int64",
+    "large_binary": "int64",
+}
 _SPARSE_FIELDS = ("indices", "values", "dense_shape")
 
 
@@ -117,15 +124,48 @@ def _from_rows(composite: Composite, rows: Any, rank: int) -> Sequence[Any]:
     return np.stack(columns, axis=1), values, shape
 
 
+def as_arguments(spec: TensorSpec, value: Any) -> Sequence[np.ndarray]:
+    """What `main` takes for one input: an array, or for strings their ends and their bytes."""
+    if spec.dtype != "string":
+        return [as_array(spec, value)]
+    if hasattr(value, "combine_chunks"):
+        value = value.combine_chunks()
+    if hasattr(value, "buffers") and str(value.type) in _ARROW_OFFSETS:
+        return _from_arrow(spec, value)
+    array = as_array(spec, value)
+    try:
+        ends, data = strings.pack(array.ravel().tolist())
+    except (TypeError, UnicodeError) as error:
+        raise InvalidInputError(
+            f"input {spec.name!r} must hold str or bytes, but has {error}"
+        ) from None
+    return ends.reshape(array.shape), data
+
+
+def _from_arrow(spec: TensorSpec, array: Any) -> Sequence[np.ndarray]:
+    """The bytes are not copied. A column also does for a matrix that has one."""
+    if array.null_count:
+        raise InvalidInputError(f"input {spec.name!r} holds nulls; fill them first")
+    _, offsets, data = array.buffers()
+    ends = np.frombuffer(offsets, _ARROW_OFFSETS[str(array.type)])[array.offset :][: len(array) + 1]
+    first, last = (ends[0], ends[-1]) if len(array) else (0, 0)
+    ends = np.subtract(ends[1:], first, dtype=np.int64).reshape(-1, *[1] * (len(spec.shape) - 1))
+    check_shape(spec, ends)
+    return ends, np.frombuffer(data or b"", np.uint8)[first:last]
+
+
 def as_array(spec: TensorSpec, value: Any) -> np.ndarray:
     """`value` with the type of `spec`, where that loses nothing but floating-point digits."""
     try:
-        array = np.asarray(value)
+        # NumPy's own string types would drop trailing NULs.
+        array = np.asarray(value, object if spec.dtype == "string" else None)
     except (ValueError, TypeError):
         raise InvalidInputError(f"input {spec.name!r} is not a rectangular array") from None
     if array.shape == (0,) and len(spec.shape) > 1:  # an empty list cannot show its other sizes
         array = array.reshape([0, *(size or 0 for size in spec.shape[1:])])
     check_shape(spec, array)
+    if spec.dtype == "string":
+        return array
     if array.dtype != spec.dtype:
         array = _convert(spec, array, value)
     return np.require(array, requirements=["C", "A"])

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
+from .. import strings
 from ..errors import Error, InvalidInputError, InvalidModelError
 from ..signature import Signature, TensorSpec
 from . import artefact as artefacts
 from . import host, threads
 from .artefact import Artefact, Platform
-from .inputs import as_array, check_shape, flatten
+from .inputs import as_arguments, check_shape, flatten
 from .tvm_runtime import (
     compiled_kernels,
     cuda_device,
@@ -40,10 +41,12 @@ class Model:
             for spec in self._specs
         ]
         self._flat_names = {spec.name for spec in signature.inputs} | set(signature.unused)
+        self._whole_names = {composite.name for composite in signature.composites}
         self._outputs = [
             (spec.name, np.from_dlpack if is_native(spec.dtype) else to_array)
             for spec in signature.outputs
         ]
+        self._gives_strings = any(spec.dtype == "string" for spec in signature.outputs)
         self._device = tvm_ffi.device("cpu")
         self._main: Any = None
         self._weights: list[Any] = []
@@ -65,6 +68,8 @@ class Model:
             raise
         except Exception as error:
             raise self._explain(error, arguments) from None
+        if self._gives_strings:
+            return self._with_strings(results, dict(self._outputs), np.from_dlpack)
         if len(self._outputs) == 1:
             [(name, convert)] = self._outputs
             return {name: convert(results)}
@@ -83,6 +88,18 @@ class Model:
             for specs in (self.signature.inputs, self.signature.outputs)
         )
         return f"<Model {{{inputs}}} -> {{{outputs}}}>"
+
+    def _with_strings(
+        self, results: Any, converters: Mapping[str, Any], fetch: Any
+    ) -> dict[str, Any]:
+        """A string output is two results."""
+        rest = iter(results)
+        return {
+            spec.name: strings.unpack(fetch(next(rest)), fetch(next(rest)))
+            if spec.dtype == "string"
+            else converters[spec.name](next(rest))
+            for spec in self.signature.outputs
+        }
 
     def _start(self) -> None:
         if not threads.state.ready:
@@ -106,10 +123,13 @@ class Model:
 
     def _ready_arguments(self, given: Mapping[str, Any]) -> list[Any] | None:
         """The inputs, if they are flat arrays that need nothing done. The VM checks shapes."""
-        arguments = []
+        arguments: list[Any] = []
         try:
-            for name, dtype, _ in self._expected:
+            for name, dtype, spec in self._expected:
                 array = given[name]
+                if dtype is None and spec.dtype == "string" and name not in self._whole_names:
+                    arguments += map(self._place, as_arguments(spec, array))
+                    continue
                 if (
                     type(array) is not np.ndarray
                     or array.dtype is not dtype
@@ -121,17 +141,20 @@ class Model:
                 arguments.append(array)
         except (KeyError, TypeError, IndexError):
             return None
-        complete = len(given) == len(arguments) or self._flat_names.issuperset(given)
+        complete = len(given) == len(self._expected) or self._flat_names.issuperset(given)
         return arguments if complete else None
 
     def _converted_arguments(self, given: Mapping[str, Any]) -> list[Any]:
         flat = flatten(self.signature, _merge(given, {}))
-        return [self._place(as_array(spec, flat[spec.name])) for spec in self._specs]
+        return [self._place(x) for spec in self._specs for x in as_arguments(spec, flat[spec.name])]
 
     def _explain(self, error: Exception, arguments: list[Any]) -> Error:
         try:
-            for spec, argument in zip(self._specs, arguments, strict=True):
-                check_shape(spec, argument)
+            rest = iter(arguments)
+            for spec in self._specs:
+                check_shape(spec, next(rest))
+                if spec.dtype == "string":
+                    next(rest)
         except InvalidInputError as cause:
             return cause
         if "bad_alloc" in str(error) or "out of memory" in str(error):
@@ -152,7 +175,7 @@ class CudaModel(Model):
         with self._lock:
             self._start()
             flat = flatten(self.signature, _merge({} if inputs is None else inputs, named))
-            arguments = [self._argument(spec, flat[spec.name]) for spec in self._specs]
+            arguments = [x for spec in self._specs for x in self._arguments(spec, flat[spec.name])]
             try:
                 results = self._main(*arguments, *self._weights)
             except Error:
@@ -161,11 +184,9 @@ class CudaModel(Model):
                 raise self._explain(error, arguments) from None
             synchronize(self._device)
         stays = any(map(self._is_on_device, flat.values()))
-        tensors = [results] if len(self._outputs) == 1 else results
-        return {
-            name: x if stays else to_array(x)
-            for (name, _), x in zip(self._outputs, tensors, strict=True)
-        }
+        tensors = [results] if isinstance(results, tvm_ffi.Tensor) else results
+        converters = {name: (lambda x: x) if stays else to_array for name, _ in self._outputs}
+        return self._with_strings(tensors, converters, to_array)
 
     def _find_device(self) -> tvm_ffi.Device:
         return cuda_device()
@@ -183,12 +204,11 @@ class CudaModel(Model):
         is_there = where is not None and where()[0] == self._device.dlpack_device_type()
         return is_there and not isinstance(value, np.ndarray)
 
-    def _argument(self, spec: TensorSpec, value: Any) -> Any:
-        if not self._is_on_device(value):
+    def _arguments(self, spec: TensorSpec, value: Any) -> list[Any]:
+        if spec.dtype == "string" or not self._is_on_device(value):
             on_host = spec.name in self._artefact.platform.host_inputs
-            return to_tensor(
-                as_array(spec, value), tvm_ffi.device("cpu") if on_host else self._device
-            )
+            device = tvm_ffi.device("cpu") if on_host else self._device
+            return [to_tensor(array, device) for array in as_arguments(spec, value)]
         tensor = tvm_ffi.from_dlpack(value)
         check_shape(spec, tensor)
         if (
@@ -200,7 +220,7 @@ class CudaModel(Model):
                 f"input {spec.name!r} is on a device, "
                 f"so it must be contiguous {spec.dtype} on {self._device}"
             )
-        return tensor
+        return [tensor]
 
 
 def model_of(artefact: Artefact) -> Model:

@@ -95,6 +95,8 @@ def synchronize(device: tvm_ffi.Device) -> None:
 
 def is_native(dtype: str | np.dtype) -> bool:
     """Whether NumPy can pass this type by DLPack, which it cannot for bfloat16 and float8."""
+    if isinstance(dtype, str) and dtype == "string":
+        return False
     if isinstance(dtype, str) and dtype not in np.sctypeDict:
         importlib.import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(dtype).isbuiltin == 1

@@ -3,6 +3,7 @@
 from .fold_constants import FoldConstants
 from .forward_aliases import ForwardAliases
 from .fuse_lookups import FuseLookups
+from .fuse_one_hot import FuseOneHot
 from .group_lookups import GroupLookups
 from .lower_calls import BoundAllocations, DropOrdering
 from .merge_checks import MergeChecks
@@ -17,6 +18,7 @@ __all__ = [
     "FoldConstants",
     "ForwardAliases",
     "FuseLookups",
+    "FuseOneHot",
     "GroupLookups",
     "MergeChecks",
     "MergeShards",

@@ -24,12 +24,13 @@ def const(_c: Context, *, value: Callable[[], np.ndarray]) -> Value:
     *("PlaceholderWithDefault", "NoOp", "ControlTrigger"),
     folds=True,
     total=True,
+    strings=True,
 )
 def identity(_c: Context, *values: Value) -> list[Value]:
     return list(values)
 
 
-@converter("Switch", "RefSwitch", total=True)
+@converter("Switch", "RefSwitch", total=True, strings=True)
 def switch(_c: Context, value: Value, predicate: Value) -> list[Value]:
     expect(predicate.rank == 0 and predicate.dtype == "bool", "the predicate must be a bool scalar")
     return [value, value]
@@ -49,7 +50,7 @@ def merge(c: Context, first: Value, *others: Value) -> Value:
     return c.apply(relax.op.where, _holds(c, c.guard), first, other)
 
 
-@converter("Assert", total=True)
+@converter("Assert", total=True, strings=True)
 def assertion(c: Context, holds: Value, *data: Value) -> list[Value]:
     expect(holds.dtype == "bool", "the condition must be bool")
     texts = [x.elements.flat for x in data if x.dtype == "string" and x.elements is not None]

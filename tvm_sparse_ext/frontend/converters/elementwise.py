@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from ...tir_utils import (
 )
 from ..context import Context
 from ..registry import converter
+from ..string_values import as_spans
 from ..values import HOST_DTYPES, Value, as_array
 
 R = relax.op
@@ -122,12 +123,24 @@ def compute(c: Context, name: str, *values: Value) -> Value:
     return folded or c.apply(on_tensors, *c.broadcast(*values))
 
 
-@converter(*_ARITHMETIC, *_PREDICATES, folds=True)
+@converter(*_ARITHMETIC, *_PREDICATES, folds=True, strings=True)
 def elementwise(c: Context, *values: Value, incompatible_shape_error: bool = True) -> Value:
     if not incompatible_shape_error and all(value.rank for value in values):
         if not c.same_shape(values[0].shape, values[1].shape):
             raise UnsupportedOpError("whose result's rank depends on the operands' sizes")
+    if any(value.dtype == "string" for value in values):
+        return _compare_strings(c, values)
     return compute(c, c.op, *values)
+
+
+def _compare_strings(c: Context, values: Sequence[Value]) -> Value:
+    if c.op not in ("Equal", "NotEqual"):
+        raise UnsupportedOpError("on strings")
+    (data, spans), (other_data, other_spans) = (as_spans(c, value) for value in values)
+    shape = c.common_shape(spans.shape, other_spans.shape)
+    spans, other_spans = (c.broadcast_to(x, shape) for x in (spans, other_spans))
+    same = c.apply(op.equal_strings, data, spans, other_data, other_spans)
+    return same if c.op == "Equal" else compute(c, "LogicalNot", same)
 
 
 def choose(c: Context, test: str, x: Value, bound: float, chosen: Value, otherwise: Value) -> Value:

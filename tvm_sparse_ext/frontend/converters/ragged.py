@@ -62,7 +62,7 @@ def _levels(c: Context, nested_splits: Sequence[Value], values: Value) -> list[R
     return levels[::-1]
 
 
-def _from_lengths(c: Context, lengths: Value) -> Rows:
+def rows_of_lengths(c: Context, lengths: Value) -> Rows:
     zero = Value.of_array(np.zeros(1, "int64"))
     splits = concatenate(c, [zero, c.apply(op.cumsum, lengths)], 0)
     [items] = c.new_shape(c.sizes(window(c, splits, lengths.shape, [1])))
@@ -174,7 +174,7 @@ def ragged_range(c: Context, *operands: Value, Tsplits: str = "int64") -> list[V
         c.with_shape(x, shape, "each vector") if x.rank else c.broadcast_to(x, shape)
         for x in operands
     )
-    rows = _from_lengths(c, range_lengths(c, start, limit, delta))
+    rows = rows_of_lengths(c, range_lengths(c, start, limit, delta))
     values = arithmetic(c, gather(c, start, rows.ids), gather(c, delta, rows.ids), rows.columns())
     return [cast(c, rows.splits, DstT=Tsplits), values]
 
@@ -194,7 +194,7 @@ def ragged_gather(c: Context, *operands: Value, Tsplits: str = "int64") -> list[
     items = flatten(c, indices, indices.rank)
     for level in _levels(c, nested, values):
         starts, lengths = (gather(c, x, items) for x in level.bounds())
-        picked = _from_lengths(c, lengths)
+        picked = rows_of_lengths(c, lengths)
         items = compute(c, "AddV2", gather(c, starts, picked.ids), picked.columns())
         results.append(picked.splits)
     kept = results[indices.rank == 0 :]

@@ -25,22 +25,22 @@ from ..registry import converter
 from ..values import Value
 
 
-@converter("Shape")
+@converter("Shape", strings=True)
 def shape(_c: Context, x: Value, *, out_type: str = "int32") -> Value:
     return Value.of_elements(x.shape, out_type)
 
 
-@converter("ShapeN")
+@converter("ShapeN", strings=True)
 def shape_n(c: Context, *values: Value, out_type: str = "int32") -> list[Value]:
     return [shape(c, value, out_type=out_type) for value in values]
 
 
-@converter("Size")
+@converter("Size", strings=True)
 def size(_c: Context, x: Value, *, out_type: str = "int32") -> Value:
     return Value.of_elements(x.size, out_type)
 
 
-@converter("Rank")
+@converter("Rank", strings=True)
 def rank(_c: Context, x: Value) -> Value:
     return Value.of_elements(x.rank, "int32")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InvalidModelError
-from ..graph import Node, Tensor, in_order
+from ..graph import Node, Tensor, in_order, origin
 from .graph_def import VARIABLE_OPS, GraphReader, Loader
 from .protobuf import tensorflow
 
@@ -21,20 +21,14 @@ def variable_loaders(meta_graph: Any, folder: Path) -> dict[str, Loader]:
     loaders: dict[str, Loader] = {}
     for node in in_order([GraphReader(meta_graph.graph_def).node(restore)]):
         if node.op in ("Assign", "AssignVariableOp") and len(node.inputs) == 2:
-            variable, source = (_origin(tensor) for tensor in node.inputs)
+            variable, source = (origin(tensor) for tensor in node.inputs)
             if variable.node.op in VARIABLE_OPS and source.node.op == "RestoreV2":
                 loaders[variable.node.name] = functools.partial(checkpoint.restore, source)
     return loaders
 
 
-def _origin(tensor: Tensor) -> Tensor:
-    while tensor.node.op == "Identity" and tensor.node.inputs:
-        tensor = tensor.node.inputs[0]
-    return tensor
-
-
 def _text(node: Node, operand: int, position: int) -> str:
-    return _origin(node.inputs[operand]).node.attrs["value"]().flat[position].decode()
+    return origin(node.inputs[operand]).node.attrs["value"]().flat[position].decode()
 
 
 class _Checkpoint:

@@ -1,20 +1,24 @@
 """Reads SavedModels, GraphDefs and concrete functions."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...errors import InvalidModelError
 from ...signature import Composite
 from ..graph import Graph, Node, Tensor, bare_name, in_order, placeholder
-from . import structure
+from . import structure, tables
 from .checkpoint import variable_loaders
 from .files import choose_signature
 from .graph_def import GraphReader, Loader
 from .protobuf import dtype_name, output_arguments, parse_file, shape_list, tensorflow
 
+_NEVER_OUTPUTS = ("Placeholder", "Const", "NoOp", "Assert", *tables.INITIALIZERS)
 _MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
@@ -30,6 +34,9 @@ class Source:
     declared: dict[str, Any] = field(default_factory=dict)
     #: For a SavedModel, its folder and the tags of this graph.
     saved_as: tuple[Path, list[str]] | None = None
+    #: The nodes that initialise tables, and the files that they may read.
+    init_nodes: list[str] = field(default_factory=list)
+    assets: dict[str, tuple[Path, str]] = field(default_factory=dict)
 
 
 def read_tensorflow(
@@ -66,7 +73,7 @@ def _graph_def(graph_def: Any) -> Source:
     read = {name.lstrip("^").partition(":")[0] for node in graph_def.node for name in node.input}
     outputs = {}
     for node in graph_def.node:
-        if node.name not in read and node.op not in ("Placeholder", "Const", "NoOp", "Assert"):
+        if node.name not in read and node.op not in _NEVER_OUTPUTS:
             ports = range(len(output_arguments(node)) or 1)
             outputs.update({bare_name(f"{node.name}:{p}"): f"{node.name}:{p}" for p in ports})
     inputs = {node.name: node.name for node in graph_def.node if node.op == "Placeholder"}
@@ -78,10 +85,13 @@ def _concrete_function(function: Any) -> Source:
     count = len(function.inputs) - len(function.captured_inputs)
     variables = {id(variable.handle): variable for variable in function.variables}
     constants: dict[str, Loader] = {}
+    handles = {}
     for inner, captured in zip(function.inputs[count:], function.captured_inputs, strict=True):
         held = variables.get(id(captured), captured)
         if held.dtype != tf.resource:
-            constants[inner.op.name] = lambda held=held: tf.convert_to_tensor(held).numpy()  # type: ignore[misc]
+            constants[inner.op.name] = functools.partial(_current_value, held)
+        else:
+            handles[inner.op.name] = held
     keys = [tensor.op.name for tensor in function.inputs[:count]]
     names = [_parameter_name(t.op.node_def.attr, t.op.name) for t in function.inputs[:count]]
     coder = tensorflow("python.saved_model.nested_structure_coder")
@@ -106,7 +116,19 @@ def _concrete_function(function: Any) -> Source:
         if f"{node.name}:0" in outputs.values() and f"^{node.name}" not in effects:
             node.input.extend(effects)
     composites = structure.composites(arguments, keys, names)
-    return Source(GraphReader(graph_def, constants), {k: k for k in keys}, outputs, composites)
+    reader = GraphReader(graph_def, constants)
+    for name, handle in handles.items():
+        table = reader.node(name)
+        table.op, table.attrs = (
+            "HashTableV2",
+            {"contents": functools.partial(tables.live_contents, handle)},
+        )
+    return Source(reader, {k: k for k in keys}, outputs, composites)
+
+
+def _current_value(held: Any) -> np.ndarray:
+    value = tensorflow().convert_to_tensor(held).numpy()
+    return np.asarray(value, object if isinstance(value, bytes) else None)
 
 
 def _parameter_name(attrs: Any, default: str) -> str:
@@ -139,6 +161,8 @@ def _saved_model(folder: Path, signature: str | None) -> Source:
     meta_graph = offered[key] if key else graphs[0]
     reader = GraphReader(meta_graph.graph_def, variable_loaders(meta_graph, path.parent))
     source = Source(reader, {}, {}, saved_as=(path.parent, list(meta_graph.meta_info_def.tags)))
+    source.init_nodes = tables.init_nodes(meta_graph)
+    source.assets = tables.asset_files(meta_graph, path.parent)
     if key is None:
         source.inputs = _graph_def(meta_graph.graph_def).inputs
         return source
@@ -209,6 +233,7 @@ def _cut(source: Source, inputs: Sequence[str] | None, outputs: Sequence[str] | 
     needed = _rewire([tensor.node for tensor in results.values()], replaced)
     if inputs is not None or outputs is not None:
         nodes = {key: node for key, node in nodes.items() if node in needed or key in cuts}
+    tables.fill_tables(needed, reader, source.init_nodes, source.assets)
     composites = [c for c in source.composites if set(c.parts) <= nodes.keys()]
     return Graph(nodes, results, composites)
 

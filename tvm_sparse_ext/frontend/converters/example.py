@@ -1,0 +1,183 @@
+"""ParseExample."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import op
+from ...errors import UnsupportedOpError
+from ...op.example import feature_rule
+from ...op.operands import expect
+from ...relax_utils import read_sizes
+from ...tir_utils import Dim, static
+from ..context import Context
+from ..registry import converter
+from ..string_values import as_spans, from_spans, together
+from ..values import Value
+from .elementwise import cast, compute
+from .slicing import window
+from .strings import indexed
+
+Shape = Sequence[int | None]
+
+
+class _Feature(NamedTuple):
+    name: bytes
+    dtype: str
+    #: For a dense feature. Its first size may be open.
+    shape: Shape | None = None
+    default: Value | None = None
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.shape) and None in (self.shape or ())[:1]
+
+    @property
+    def length(self) -> int:
+        return math.prod(size for size in self.shape or () if size is not None)
+
+    def rule(self) -> list[int]:
+        if self.default is None:
+            return feature_rule(self.dtype, None, False)
+        if self.is_padded:
+            return feature_rule(self.dtype, -self.length, False)
+        return feature_rule(self.dtype, self.length, static(self.default.size) == 0)
+
+    def demand(self) -> str:
+        amount = "" if self.shape is None else f"{'a multiple of ' * self.is_padded}{self.length} "
+        name = self.name.decode(errors="backslashreplace")
+        return f"does not have {amount}{self.dtype} values for the feature {name!r}"
+
+
+def _names(*keys: Value) -> list[bytes]:
+    if not all(key.is_constant for key in keys):
+        raise UnsupportedOpError("with feature names known only at run time")
+    return [name for key in keys for name in np.asarray(key.elements).flat]
+
+
+class _Records:
+    def __init__(self, c: Context, records: Value, features: list[_Feature]) -> None:
+        expect(
+            records.dtype == "string" and records.rank <= 1,
+            "the records must be a vector of strings",
+        )
+        expect(0 < len({f.name for f in features}) == len(features), "the features must differ")
+        self.c, self.lead = c, list(records.shape)
+        self.data, spans = as_spans(c, records)
+        order, table = indexed(np.array([f.name for f in features], object))
+        stored = [features[i] for i in order]
+        self.places = {feature.name: place for place, feature in enumerate(stored)}
+        rules = Value.of_array(np.array([f.rule() for f in stored], "int64"))
+        spans, demands = c.reshape(spans, [records.size]), [f.demand() for f in stored]
+        self.spans, self.starts, sizes = c.apply(
+            op.locate_features, self.data, spans, table, rules, demands, node=c.node
+        )
+        c.tokens.append(c.tensor(sizes))
+        self.sizes, _ = read_sizes(c.bb, c.tensor(sizes), "values")
+        c.note_sizes(self.sizes)
+
+    def _find(self, feature: _Feature) -> tuple[Value, Dim, Dim]:
+        """Its place, the number of its values, and its longest list."""
+        place = self.places[feature.name]
+        return self.c.scalar(place, "int64"), self.sizes[2 * place], self.sizes[2 * place + 1]
+
+    def sparse(self, feature: _Feature) -> list[Value]:
+        c, (place, count, longest) = self.c, self._find(feature)
+        indices, values = c.apply(
+            op.sparse_feature, self.data, self.spans, self.starts, place, count, feature.dtype
+        )
+        return [
+            indices if self.lead else window(c, indices, [0, 1], [count, 1]),
+            from_spans(self.data, values) if feature.dtype == "string" else values,
+            Value.of_elements([*self.lead, longest], "int64"),
+        ]
+
+    def splits(self, feature: _Feature, dtype: str) -> Value:
+        c, batch = self.c, self.spans.shape[1]
+        if not self.lead:
+            raise UnsupportedOpError("with a ragged feature of a single record")
+        first = self.places[feature.name] * batch
+        own, base = (window(c, self.starts, [first], [c.name_size(n)]) for n in (batch + 1, 1))
+        return cast(c, compute(c, "Sub", own, base), DstT=dtype)
+
+    def dense(self, feature: _Feature) -> Value:
+        c, (place, _, longest) = self.c, self._find(feature)
+        data, default = self.data, feature.default
+        assert default is not None and feature.shape is not None
+        if feature.dtype == "string":  # with the records first, their spans stay as they are
+            data, (_, default) = together(c, [from_spans(data, self.spans), default])
+        width: Dim = feature.length
+        shape: list[Dim] = list(feature.shape)
+        allowed = [1] if feature.is_padded else [0, width]
+        expect(static(default.size) in allowed, "a default must have the shape of its feature")
+        default = (
+            c.reshape(default, [default.size])
+            if default.size
+            else c.reshape(c.scalar(0, default.dtype), [1])
+        )
+        if feature.is_padded:
+            width, shape[0] = longest, c.name_size(longest // max(feature.length, 1))
+        rows = c.apply(
+            op.dense_feature, self.data, self.spans, place, default, width, feature.dtype
+        )
+        if feature.is_padded and feature.length > 1:
+            rows = c.relabel(rows, [rows.shape[0], shape[0] * feature.length])
+        values = c.reshape(rows, [*self.lead, *shape])
+        return from_spans(data, values) if feature.dtype == "string" else values
+
+
+@converter("ParseExampleV2", ranks={0: 1}, strings=True)
+def parse_example_v2(
+    c: Context,
+    records: Value,
+    _names_for_errors: Value,
+    sparse_keys: Value,
+    dense_keys: Value,
+    ragged_keys: Value,
+    *defaults: Value,
+    sparse_types: Sequence[str] = (),
+    dense_shapes: Sequence[Shape] = (),
+    ragged_value_types: Sequence[str] = (),
+    ragged_split_types: Sequence[str] = (),
+) -> list[Value]:
+    sparse, ragged = (
+        [_Feature(*pair) for pair in zip(_names(keys), dtypes, strict=True)]
+        for keys, dtypes in ((sparse_keys, sparse_types), (ragged_keys, ragged_value_types))
+    )
+    dense = [
+        _Feature(name, default.dtype, shape, default)
+        for name, shape, default in zip(_names(dense_keys), dense_shapes, defaults, strict=True)
+    ]
+    parsed = _Records(c, records, [*sparse, *dense, *ragged])
+    triples = list(map(parsed.sparse, sparse))
+    return [
+        *(triple[part] for part in range(3) for triple in triples),
+        *map(parsed.dense, dense),
+        *(parsed.sparse(feature)[1] for feature in ragged),
+        *map(parsed.splits, ragged, ragged_split_types),
+    ]
+
+
+@converter("ParseExample", ranks={0: 1}, strings=True)
+def parse_example(
+    c: Context,
+    records: Value,
+    names: Value,
+    *operands: Value,
+    sparse_types: Sequence[str] = (),
+    dense_shapes: Sequence[Shape] = (),
+) -> list[Value]:
+    count = len(sparse_types) + len(dense_shapes)
+    groups = operands[: len(sparse_types)], operands[len(sparse_types) : count], ()
+    keys = (Value.of_array(np.array(_names(*group), object)) for group in groups)
+    return parse_example_v2(
+        c,
+        records,
+        names,
+        *keys,
+        *operands[count:],
+        sparse_types=sparse_types,
+        dense_shapes=dense_shapes,
+    )

@@ -1,0 +1,164 @@
+"""Finds the contents of static hash tables by reading their initialisers as data."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import InvalidModelError, UnsupportedOpError
+from ..graph import Node, Tensor, in_order, origin
+from .graph_def import GraphReader
+from .protobuf import tensorflow
+
+Contents = Callable[[], tuple[np.ndarray, np.ndarray]]
+
+_TABLES = ("HashTable", "HashTableV2")
+_FROM_TENSORS = ("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2")
+_FROM_FILE = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
+INITIALIZERS = (*_FROM_TENSORS, *_FROM_FILE)
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
+_WHOLE_LINE, _LINE_NUMBER = -2, -1
+_EVALUATED: dict[str, Callable[..., Any]] = {
+    "Const": lambda attrs: attrs["value"](),
+    "Cast": lambda attrs, x: x.astype(attrs["DstT"]),
+    "Size": lambda attrs, x: np.array(x.size, attrs["out_type"]),
+    "Range": lambda attrs, *bounds: np.arange(*bounds, dtype=attrs["Tidx"]),
+    "ReadVariableOp": lambda _, x: x,
+}
+
+
+def init_nodes(meta_graph: Any) -> list[str]:
+    """What TensorFlow's loader runs after restoring the variables."""
+    collections, signatures = meta_graph.collection_def, meta_graph.signature_def
+    names = [
+        n
+        for key in _INIT_COLLECTIONS
+        if key in collections
+        for n in collections[key].node_list.value
+    ]
+    if "__saved_model_init_op" in signatures:
+        names += [info.name for info in signatures["__saved_model_init_op"].outputs.values()]
+    return names
+
+
+def asset_files(meta_graph: Any, folder: Path) -> dict[str, tuple[Path, str]]:
+    """The folder and the name of each asset, by the node that the loader feeds its path to."""
+    assets = list(meta_graph.asset_file_def)
+    if "saved_model_assets" in meta_graph.collection_def:
+        kind = tensorflow("core.protobuf.meta_graph_pb2").AssetFileDef
+        packed = meta_graph.collection_def["saved_model_assets"].any_list.value
+        assets += [kind.FromString(item.value) for item in packed]
+    return {a.tensor_info.name.partition(":")[0]: (folder, a.filename) for a in assets}
+
+
+def fill_tables(
+    nodes: Iterable[Node],
+    reader: GraphReader,
+    roots: list[str],
+    assets: Mapping[str, tuple[Path, str]],
+) -> None:
+    """Gives each table among `nodes` the attribute `contents`, if something initialises it."""
+    tables = [node for node in nodes if node.op in _TABLES and "contents" not in node.attrs]
+    if not tables:
+        return
+    loose = [n.name for n in reader.graph_def.node if n.op in INITIALIZERS]
+    steps = in_order(map(reader.node, [*roots, *loose]))
+    files = {reader.node(name): place for name, place in assets.items() if reader.definition(name)}
+    for step in steps:  # TensorFlow 2 passes an asset's path through a variable
+        if step.op == "AssignVariableOp" and (source := origin(step.inputs[1]).node) in files:
+            files[origin(step.inputs[0]).node] = files[source]
+    contents: dict[Any, Contents] = {}
+    for step in steps:
+        if step.op in INITIALIZERS and step.inputs:
+            table = origin(step.inputs[0]).node
+            contents.setdefault(_identity(table), functools.partial(_contents, table, step, files))
+    for table in tables:
+        table.attrs["contents"] = contents.get(_identity(table))
+
+
+def _identity(table: Node) -> tuple[str, str]:
+    return table.attrs.get("container", ""), table.attrs.get("shared_name") or table.name
+
+
+def _contents(
+    table: Node, step: Node, files: Mapping[Node, tuple[Path, str]]
+) -> tuple[np.ndarray, np.ndarray]:
+    if step.op in _FROM_TENSORS:
+        return _evaluate(step.inputs[1]), _evaluate(step.inputs[2])
+    path = origin(step.inputs[1]).node
+    path = origin(path.inputs[0]).node if path.op == "ReadVariableOp" else path
+    if path not in files:
+        raise UnsupportedOpError("from a file that is not an asset of a SavedModel")
+    name = files[path][1]
+    lines = _lines(name, _read_asset(*files[path]), step.attrs["vocab_size"])
+    keys, values = (
+        _column(name, lines, step.attrs[f"{part}_index"], table.attrs[f"{part}_dtype"], step.attrs)
+        for part in ("key", "value")
+    )
+    return keys, values
+
+
+def _evaluate(tensor: Tensor) -> np.ndarray:
+    node = origin(tensor).node
+    if node.op not in _EVALUATED:
+        raise UnsupportedOpError(f"whose contents come from {node.op}")
+    return np.asarray(_EVALUATED[node.op](node.attrs, *map(_evaluate, node.inputs)))
+
+
+def _read_asset(folder: Path, name: str) -> bytes:
+    path = (folder / "assets" / name).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise InvalidModelError(f"the asset {name!r} leads outside the model's folder")
+    if not path.is_file():
+        raise InvalidModelError(f"the asset {name!r} is missing from {folder / 'assets'}")
+    return path.read_bytes()
+
+
+def _lines(name: str, content: bytes, count: int) -> list[bytes]:
+    """Like TensorFlow, this drops every carriage return and keeps a byte-order mark."""
+    lines = content.replace(b"\r", b"").split(b"\n")
+    if not lines[-1]:
+        lines.pop()
+    if count > len(lines):
+        raise InvalidModelError(f"the asset {name!r} has {len(lines)} lines, not {count}")
+    lines = lines if count < 0 else lines[:count]
+    if b"" in lines:
+        raise InvalidModelError(f"line {lines.index(b'') + 1} of the asset {name!r} is empty")
+    return lines
+
+
+def _column(
+    name: str, lines: list[bytes], index: int, dtype: str, attrs: Mapping[str, Any]
+) -> np.ndarray:
+    if index == _LINE_NUMBER:
+        return np.arange(len(lines), dtype=dtype) + attrs.get("offset", 0)
+    delimiter = attrs["delimiter"].encode(errors="surrogateescape")
+    try:
+        words = lines if index == _WHOLE_LINE else [line.split(delimiter)[index] for line in lines]
+        if dtype == "string":
+            return np.array(words, object)
+        return np.fromiter(map(float if "float" in dtype else int, words), dtype)
+    except (IndexError, ValueError, OverflowError):
+        raise InvalidModelError(
+            f"a line of the asset {name!r} has no {dtype} in column {index}"
+        ) from None
+
+
+def live_contents(handle: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What a table that a concrete function has captured holds now. Its dtypes are not recorded."""
+    tf = tensorflow()
+    for keys in (tf.string, tf.int64, tf.int32):
+        for values in (tf.int64, tf.string, tf.int32, tf.float32, tf.float64, tf.bool):
+            try:  # a lookup checks the dtypes, and an export aborts on wrong ones
+                tf.raw_ops.LookupTableFindV2(
+                    table_handle=handle,
+                    keys=tf.zeros([0], keys),
+                    default_value=tf.zeros([], values),
+                )
+            except tf.errors.OpError:
+                continue
+            held = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
+            return held[0].numpy(), held[1].numpy()
+    raise UnsupportedOpError("that is an unknown kind of resource")

@@ -1,0 +1,110 @@
+"""Lets converters that only move elements take strings, as int64 spans of a vector of bytes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from .. import op, strings
+from ..errors import UnsupportedOpError
+from ..tir_utils import as_expr, static
+from .context import Context
+from .values import Value
+
+_EVERY, _SECOND, _LAST = slice(None), slice(1, 2), slice(-1, None)
+
+#: The operators that only move elements, and which of their outputs hold them.
+MOVERS: dict[str, slice] = {
+    **dict.fromkeys(
+        """BroadcastTo Concat ConcatV2 DynamicPartition DynamicStitch EnsureShape ExpandDims Fill
+        Gather GatherNd GatherV2 MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3 Merge OneHot Pack Pad
+        PadV2 ParallelDynamicStitch RaggedTensorToTensor Reshape ResourceGather ReverseV2 Select
+        SelectV2 Slice SparseToDense Split SplitV Squeeze StridedSlice Tile Transpose Unpack
+        ZerosLike""".split(),
+        _EVERY,
+    ),
+    **dict.fromkeys(
+        """RaggedFillEmptyRows RaggedTensorToSparse SparseConcat SparseFillEmptyRows SparseReorder
+        SparseSlice""".split(),
+        _SECOND,
+    ),
+    "RaggedGather": _LAST,
+}
+
+
+def as_spans(c: Context, value: Value) -> tuple[Value, Value]:
+    """The bytes and the spans of a string tensor."""
+    if value.parts is not None:
+        return value.parts
+    assert value.elements is not None
+    return c.shared(("spans", value), lambda: constant_spans(value.elements))
+
+
+def constant_spans(array: Any) -> tuple[Value, Value]:
+    ends, data = strings.pack(array.ravel().tolist())
+    if data.size > strings.MOST_BYTES:
+        raise UnsupportedOpError("with over 2 GiB of constant strings")
+    lengths = np.diff(ends, prepend=0)
+    spans = (ends - lengths) << 32 | lengths
+    return Value.of_array(data), Value.of_array(spans.reshape(array.shape))
+
+
+def from_spans(data: Value, spans: Value) -> Value:
+    if data.elements is None or spans.elements is None or not spans.is_constant:
+        return Value("string", spans.shape, parts=(data, spans))
+    whole = data.elements.tobytes()
+    items = (whole[x >> 32 : (x >> 32) + (x & 0xFFFFFFFF)] for x in spans.elements.ravel().tolist())
+    return Value.of_array(np.fromiter(items, object).reshape(spans.elements.shape))
+
+
+def together(c: Context, values: Sequence[Value]) -> tuple[Value, list[Value]]:
+    """One vector of bytes, and the values with each string tensor replaced by spans of that."""
+    parts = {value: as_spans(c, value) for value in values if value.dtype == "string"}
+    every = list(dict.fromkeys(data for data, _ in parts.values()))
+    sources = [data for data in every if static(data.size) != 0] or every[:1]
+    offsets, size = {}, 0
+    for data in sources:
+        offsets[data], size = size, size + data.shape[0]
+    whole = sources[0]
+    if len(sources) > 1:
+        c.require(as_expr(size) <= strings.MOST_BYTES, ["the strings take over 2 GiB"])
+        whole = c.shared(("bytes", *sources), lambda: _concatenate(c, sources))
+
+    def moved(data: Value, spans: Value) -> Value:
+        offset = offsets.get(data, 0)
+        if static(offset) == 0:
+            return spans
+        if spans.is_constant and isinstance(offset, int):
+            return Value.of_array(np.asarray(c.elements(spans) + (offset << 32)))
+        return c.apply(relax.op.add, spans, Value.of_elements(offset << 32, "int64"))
+
+    return whole, [moved(*parts[value]) if value in parts else value for value in values]
+
+
+def _concatenate(c: Context, vectors: list[Value]) -> Value:
+    if all(x.is_constant for x in vectors):
+        return Value.of_array(np.concatenate([x.elements for x in vectors]))
+    joined = c.apply(relax.op.concat, vectors, 0)
+    return c.relabel(joined, [c.name_size(joined.shape[0])])
+
+
+def on_spans(
+    function: Callable[..., Any], c: Context, *operands: Value, **attributes: Any
+) -> list[Value]:
+    """Runs the current node's converter, which knows nothing of strings."""
+    holders = MOVERS.get(c.op)
+    if c.op == "SparseSplit":
+        holders = slice(attributes["num_split"], 2 * attributes["num_split"])
+    if holders is None:
+        raise UnsupportedOpError("on strings")
+    data, numbers = together(c, operands)
+    made = function(c, *numbers, **attributes)
+    results = list(made) if isinstance(made, list) else [made]
+    results[holders] = [from_spans(data, spans) for spans in results[holders]]
+    return results
+
+
+def joined(c: Context, value: Value) -> list[Value]:
+    """A string tensor as it leaves a model: where each string ends, and the bytes."""
+    return c.apply(op.join_strings, *as_spans(c, value))

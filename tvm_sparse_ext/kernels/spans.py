@@ -1,0 +1,52 @@
+"""Reads strings inside kernels. A string is an int64 span, `start << 32 | length`, of bytes."""
+
+from typing import NamedTuple
+
+from tvm import tirx
+
+from ..tir_utils import Buffer, Dim, Expr, all_of, as_expr, clamp, const, equal, minimum
+from .builder import Builder
+
+
+def span(start: Dim, length: Dim) -> Expr:
+    return as_expr(start) << 32 | length
+
+
+def span_length(value: Expr) -> Expr:
+    return value & const(0xFFFFFFFF)  # `&` would take a Python number for an int32
+
+
+class String(NamedTuple):
+    data: Buffer
+    start: Expr
+    length: Expr
+
+    @classmethod
+    def at(cls, k: Builder, data: Buffer, value: Expr) -> "String":
+        """No span, however it was made, leads outside `data`."""
+        value, size = k.let(value), data.shape[0]
+        start = k.let(clamp(value >> 32, 0, size))
+        return cls(data, start, k.let(minimum(span_length(value), size - start)))
+
+    @property
+    def end(self) -> Expr:
+        return self.start + self.length
+
+    def word(self, offset: Dim, size: int = 8) -> Expr:
+        return read_word(self.data, self.start + offset, size)
+
+
+def read_word(data: Buffer, position: Expr, size: int) -> Expr:
+    """A little-endian uint64. A GPU has no unaligned load, and LLVM merges these into one."""
+    word = data[position].astype("uint64")
+    for i in range(1, size):
+        word |= data[position + i].astype("uint64") << const(8 * i, "uint64")
+    return word
+
+
+def are_equal(k: Builder, left: String, right: String) -> Expr:
+    same_length = k.let(equal(left.length, right.length))
+    difference = k.cell(const(0, "uint8"))
+    with k.if_(same_length), k.loop(0, left.length) as i:
+        difference.set(difference.peek() | left.data[left.start + i] ^ right.data[right.start + i])
+    return k.let(all_of(same_length, equal(difference.get(), tirx.const(0, "uint8"))))

@@ -1,0 +1,35 @@
+"""Arrays of strings as their bytes, and the offset at which each one ends: Arrow's layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+MOST_BYTES = 2**31 - 1
+"""Inside a model a string is one int64, `start << 32 | length`, its span in a vector of bytes."""
+
+
+def pack(items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The ends and the bytes of `bytes`, or of `str` as UTF-8. Raises TypeError for all else."""
+    kinds = set(map(type, items))
+    if kinds == {str} and (text := "".join(items)).isascii():
+        data = text.encode()
+    else:
+        if kinds != {bytes}:
+            items = list(map(_as_bytes, items))
+        data = b"".join(items)
+    lengths = np.fromiter(map(len, items), np.int64, len(items))
+    return np.add.accumulate(lengths), np.frombuffer(data, np.uint8)
+
+
+def _as_bytes(item: Any) -> bytes:
+    if not isinstance(item, str | bytes | bytearray):
+        raise TypeError(f"a value of type {type(item).__name__}")
+    return item.encode() if isinstance(item, str) else bytes(item)
+
+
+def unpack(ends: np.ndarray, data: np.ndarray) -> np.ndarray:
+    """An object array of `bytes`, as TensorFlow gives."""
+    stops = ends.ravel().tolist()
+    items = map(data.tobytes().__getitem__, map(slice, [0, *stops], stops))
+    return np.fromiter(items, object, ends.size).reshape(ends.shape)
