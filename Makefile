@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/python scripts/operator_table.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_operators.py

@@ -43,7 +43,7 @@ def ragged(v, splits):
     return tf.RaggedTensor.from_row_splits(v, splits, validate=False)
 
 
-KERNEL = tf.constant(np.random.default_rng(0).random((WIDTH, 32), np.float32))
+KERNEL = np.random.default_rng(0).random((WIDTH, 32), np.float32)
 OPERATORS = {
     "SparseSegmentMean": lambda table, ids, rows: sparse.segment_mean(table, ids, rows),
     "SegmentSum": lambda data, rows: tf.math.segment_sum(data, rows),
@@ -114,10 +114,9 @@ def against_scipy(count):
     ]
     model, reference, _ = compiled(OPERATORS["SparseTensorDenseMatMul"], inputs[0])
     check(model, reference, inputs[0])
-    kernel = KERNEL.numpy()
 
     def scipy_product(x):
-        return scipy.sparse.csr_array((x["v"], x["i"].T), tuple(x["s"])) @ kernel
+        return scipy.sparse.csr_array((x["v"], x["i"].T), tuple(x["s"])) @ KERNEL
 
     engines = {"ours": model, "scipy": scipy_product}
     yield row("SparseTensorDenseMatMul", count, engines, inputs)

@@ -49,7 +49,9 @@ class Bundle:
     def add_arrays(self, arrays):
         names = {}
         for key, array in arrays.items():
-            array = np.array(array, "S" if array.dtype == object else None)
+            array = np.array(array, object if isinstance(array, bytes) else None)
+            if array.dtype == object:  # with a last byte, since NumPy drops trailing NULs
+                array = np.array([x + b"." for x in array.flat], "S").reshape(array.shape)
             names[key] = hashlib.sha256(
                 repr((array.dtype, array.shape)).encode() + array.tobytes()
             ).hexdigest()[:16]
@@ -67,8 +69,8 @@ class Bundle:
         for number, (row, outputs) in enumerate(
             zip(CASES[name].rows, expected_rows(name), strict=True)
         ):
-            arrays = [*row, *(outputs or {}).values()]
-            if any(x.nbytes > LARGEST_ARRAY or x.dtype.isbuiltin != 1 for x in arrays):
+            arrays = map(np.asarray, [*row, *(outputs or {}).values()])
+            if any(x.nbytes > LARGEST_ARRAY or x.dtype.name == "bfloat16" for x in arrays):
                 continue  # NumPy alone cannot read bfloat16
             types = row_types(row, "dynamic")
             try:

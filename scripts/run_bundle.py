@@ -30,9 +30,13 @@ def model(name):
     return tse.load(HERE / "models" / name)
 
 
+def strings(marked):
+    return np.array([x[:-1] for x in marked.ravel().tolist()], object).reshape(marked.shape)
+
+
 def arrays(names):
     loaded = {key: np.load(HERE / "arrays" / f"{name}.npy") for key, name in names.items()}
-    return {key: x.astype(object) if x.dtype.kind == "S" else x for key, x in loaded.items()}
+    return {key: strings(x) if x.dtype.kind == "S" else x for key, x in loaded.items()}
 
 
 def fault(check):

@@ -11,15 +11,18 @@ MOST_BYTES = 2**31 - 1
 
 def pack(items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The ends and the bytes of `bytes`, or of `str` as UTF-8. Raises TypeError for all else."""
-    kinds = set(map(type, items))
-    if kinds == {str} and (text := "".join(items)).isascii():
-        data = text.encode()
-    else:
-        if kinds != {bytes}:
-            items = list(map(_as_bytes, items))
+    try:
         data = b"".join(items)
-    lengths = np.fromiter(map(len, items), np.int64, len(items))
-    return np.add.accumulate(lengths), np.frombuffer(data, np.uint8)
+    except TypeError:
+        if set(map(type, items)) == {str} and (text := "".join(items)).isascii():
+            data = text.encode()
+        else:
+            items = list(map(_as_bytes, items))
+            data = b"".join(items)
+    ends = np.add.accumulate(np.fromiter(map(len, items), np.int64, len(items)))
+    if items and ends[-1] != len(data):
+        raise TypeError("a buffer of other than bytes")
+    return ends, np.frombuffer(data, np.uint8)
 
 
 def _as_bytes(item: Any) -> bytes:

@@ -127,7 +127,7 @@ def test_cross_compiling_and_running_without_a_device(exported, tmp_path):
 
 
 def test_the_bundle_runs_with_numpy_alone(tmp_path):
-    only = ["chain", "SparseReshape", "plain_lookup"]
+    only = ["chain", "strings/sparse", "plain_lookup"]
     assert (
         pack_bundle.main([str(tmp_path / "bundle.tar.xz"), "--target", "llvm", "--only", *only])
         == 0

@@ -37,6 +37,7 @@ PARALLEL_WORK = 100_000
 """Below this many element copies, one thread finishes before a second would have started."""
 
 _TILE_COLUMNS = 256  # accumulators that stay in registers or the nearest cache
+_OVERLAP = 16
 _LONG_ROW = 64
 _STRETCH = 2048
 _FRACTION_BITS = 16
@@ -261,6 +262,16 @@ class Cpu(Primitives):
     def reduce_segments(
         self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
     ) -> None:
+        if static(reduction.width) != 1:
+            return self._walk_segments(count, segment, segment_count, reduction)
+        with self.if_(as_expr(segment_count) > 4 * count):  # then most of the work is filling
+            self.reduce_unsorted(count, segment, segment_count, reduction)
+        with self.else_():
+            self._walk_segments(count, segment, segment_count, reduction)
+
+    def _walk_segments(
+        self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
+    ) -> None:
         def reduce(first: Dim, end: Dim, _chunk: Dim) -> None:
             begin = self._first_entry(count, segment, first)
             self._reduce_range(self.let(count), segment, begin, first, end, reduction)
@@ -358,13 +369,17 @@ class Cpu(Primitives):
         self, count: Expr, segment: Item, begin: Expr, first: Dim, end: Dim, reduction: Reduction
     ) -> Expr:
         """Reduces the segments [first, end) from entry `begin` on. Returns the entry reached."""
-        entry = self.cell(begin)
+        entry, dtype = self.cell(begin), dtype_of(reduction.initial)
         with self._column_tiles(reduction.width) as (first_column, columns):
-            sums = self.local([static(columns) or _TILE_COLUMNS], dtype_of(reduction.initial))
+            pieces = [
+                (first_column + start, size, self.local([static(size) or _TILE_COLUMNS], dtype))
+                for start, size in _vector_pieces(columns)
+            ]
             entry.set(begin)
             with self.loop(first, end) as current:
-                with self.lanes(columns) as c:
-                    self.store(sums, c, reduction.initial)
+                for _, size, sums in pieces:
+                    with self.lanes(size) as c:
+                        self.store(sums, c, reduction.initial)
                 tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
                 with self._while_entries(
                     entry, count, lambda i: equal(segment(i), current)
@@ -372,11 +387,13 @@ class Cpu(Primitives):
                     update, addends = reduction.step(position)
                     for tally, addend in zip(tallies, addends, strict=True):
                         tally.add(addend)
-                    with self.lanes(columns) as c:
-                        self.store(sums, c, update(sums[c], first_column + c))
+                    for start, size, sums in pieces:
+                        with self.lanes(size) as c:
+                            self.store(sums, c, update(sums[c], start + c))
                 store = reduction.finish(current, *(tally.get() for tally in tallies))
-                with self.lanes(columns) as c:
-                    store(sums[c], first_column + c)
+                for start, size, sums in pieces:
+                    with self.lanes(size) as c:
+                        store(sums[c], start + c)
         return entry.get()
 
     @contextmanager
@@ -410,6 +427,22 @@ class Cpu(Primitives):
         kind = tirx.ForKind.VECTORIZED if (static(count) or 0) > 1 else tirx.ForKind.SERIAL
         with self.loop(0, count, kind) as column:
             yield column
+
+
+def _vector_pieces(columns: Dim) -> list[tuple[int, Dim]]:
+    """Starts and sizes that cover a row. LLVM takes apart a vector that is not a power of two,
+    so the last piece may overlap the one before."""
+    total, start, pieces = static(columns), 0, []
+    if not total:
+        return [(0, columns)]
+    while start < total:
+        rest = total - start
+        size = 1 << (rest - 1).bit_length()
+        if size > rest and size > min(total, _OVERLAP):
+            size //= 2
+        pieces.append((min(start, total - size), size))
+        start += size
+    return list(pieces)
 
 
 def _work(entries: Dim, segments: Dim, width: Dim) -> Dim:

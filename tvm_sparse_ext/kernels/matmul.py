@@ -78,6 +78,7 @@ def packed_matmul(
     *batch_shape, panel_count, depth, width = panels.shape
     batches, rows = product(batch_shape), product(left.shape[len(batch_shape) : -1])
     unit = VectorUnit.of(Target.current(allow_none=True) or Target("llvm"))
+    lanes = unit.lanes(dtype)
     height = min(unit.tile_rows(int(width), dtype), static(rows) or _TALLEST_TILE)
     block_rows = min(height * _BLOCK_TILES, static(rows) or height * _BLOCK_TILES)
     grid = [batches, (rows + block_rows - 1) // block_rows, panel_count]
@@ -94,24 +95,27 @@ def packed_matmul(
             partial = k.local([block_rows, width], dtype)
 
             def tile(first_row: Expr, tile_rows: int, steps: Sequence[Dim]) -> None:
-                sums = [k.local([width], dtype) for _ in range(tile_rows)]
-                for row_sums in sums:
-                    with k.lanes(width) as c:
-                        k.store(row_sums, c, const(0, dtype))
+                # One array for each register, since LLVM takes apart a vector of three.
+                starts, size = range(0, int(width), lanes), min(int(width), lanes)
+                sums = {(r, s): k.local([size], dtype) for r in range(tile_rows) for s in starts}
+                for vector in sums.values():
+                    with k.lanes(size) as c:
+                        k.store(vector, c, const(0, dtype))
                 with k.loop(*steps) as step:
-                    for r, row_sums in enumerate(sums):
-                        factor = k.let(a[batch, top + first_row + r, step])
-                        with k.lanes(width) as c:
-                            k.store(row_sums, c, row_sums[c] + factor * b[batch, panel, step, c])
+                    for (r, start), vector in sums.items():
+                        if not start:
+                            factor = k.let(a[batch, top + first_row + r, step])
+                        with k.lanes(size) as c:
+                            k.store(
+                                vector, c, vector[c] + factor * b[batch, panel, step, start + c]
+                            )
                 for first_stretch in (True, False):
                     with k.if_(steps[0] <= 0) if first_stretch else k.else_():
-                        for r, row_sums in enumerate(sums):
-                            with k.lanes(width) as c:
-                                place = [first_row + r, c]
-                                earlier = (
-                                    const(0, dtype) if first_stretch else partial[tuple(place)]
-                                )
-                                k.store(partial, place, row_sums[c] + earlier)
+                        for (r, start), vector in sums.items():
+                            with k.lanes(size) as c:
+                                place = (first_row + r, start + c)
+                                total = vector[c] if first_stretch else vector[c] + partial[place]
+                                k.store(partial, place, total)
 
             stretches = tirx.max((depth + _DEPTH_STEP - 1) // _DEPTH_STEP, const(1))
             with k.loop(0, stretches) as stretch:
@@ -131,7 +135,7 @@ def packed_matmul(
                 value = ACTIVATIONS[activation](value) if activation else value
                 k.store(out, [batch, top + r, first_column + c], value)
 
-        vectors = -(-int(width) // unit.lanes(dtype))
+        vectors = -(-int(width) // lanes)
         k.map([product(grid)], block, cost=minimum(rows, block_rows) * (depth + 8) * vectors // 2)
 
     inputs = [left, panels] + ([] if bias is None else [bias])

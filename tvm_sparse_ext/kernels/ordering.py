@@ -21,11 +21,13 @@ from ..tir_utils import (
     negate,
     product,
     select,
+    unravel,
 )
 from .primitives import Primitives
 from .scalar import is_nan, widen
 from .stage import injective, opaque
 
+_SEARCH_GROUP = 32
 _SIGN_BIT = -(2**63)
 _MERGE_RUN = 256
 
@@ -125,18 +127,26 @@ def search_sorted(bounds: te.Tensor, values: te.Tensor, right: bool) -> te.Tenso
     """For each row of `values`, how many of that row's bounds lie below each, or also at it."""
 
     def body(k: Primitives, bounds: Buffer, values: Buffer, out: Buffer) -> None:
-        def search(row: Expr, column: Expr) -> None:
-            value = k.let(widen(values[row, column]))
+        def is_before(row: Expr, place: Expr, column: Expr) -> Expr:
+            bound, value = k.let(widen(bounds[row, place])), k.let(widen(values[row, column]))
+            return any_of(bound <= value, is_nan(value), is_nan(bound)) if right else bound < value
 
-            def is_before(i: Expr) -> Expr:
-                bound = widen(bounds[row, i])
-                return (
-                    any_of(bound <= value, is_nan(value), is_nan(bound)) if right else bound < value
-                )
+        def search(row: Expr, group: Expr) -> None:
+            """A group of searches in step, so that no branch depends on the data."""
+            first, rest = k.let(group * _SEARCH_GROUP), k.cell(bounds.shape[1])
+            end = k.let(tirx.min(first + _SEARCH_GROUP, values.shape[1]))
+            with k.loop(first, end) as column:
+                k.store(out, [row, column], 0)
+            with k.while_(rest.peek() > 0):
+                half = k.let((rest.get() + 1) >> 1)
+                with k.loop(first, end) as column:
+                    low = k.let(out[row, column])
+                    before = k.let(is_before(row, low + half - 1, column))
+                    k.store(out, [row, column], low + select(before, half, 0))
+                rest.set(rest.get() >> 1)
 
-            k.store(out, [row, column], k.partition_point(0, bounds.shape[1], is_before))
-
-        k.map(values.shape, search, cost=16)
+        grid = [values.shape[0], (values.shape[1] + _SEARCH_GROUP - 1) // _SEARCH_GROUP]
+        k.map([product(grid)], lambda i: search(*map(k.let, unravel(i, grid))), 16 * _SEARCH_GROUP)
 
     return opaque("search_sorted", [bounds, values], [(values.shape, "int64")], body)[0]
 

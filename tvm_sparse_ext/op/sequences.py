@@ -110,7 +110,9 @@ def _stitch_type(indices: Expr, data: Expr, node: str = "") -> Any:
 
 @STITCH.legalization
 def _legalize_stitch(bb: relax.BlockBuilder, indices: Expr, data: Expr, node: str = "") -> Expr:
-    places, rows = (bb.emit(relax.op.concat(parts)) for parts in (indices, data))
+    places, rows = (
+        bb.emit(relax.op.concat(x)) if len(x) > 1 else x.fields[0] for x in (indices, data)
+    )
     highest = relax.op.maximum(reduce(places, combiner="max", axes=[0]), as_tensor(-1, "int32"))
     count = bb.emit(relax.op.reshape(highest.astype("int64") + as_tensor(1, "int64"), [1]))
     sources = sparse_to_dense(

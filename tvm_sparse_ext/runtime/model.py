@@ -1,5 +1,6 @@
 """A compiled model."""
 
+import itertools
 import os
 import threading
 from collections.abc import Mapping
@@ -16,10 +17,12 @@ from . import artefact as artefacts
 from . import host, threads
 from .artefact import Artefact, Platform
 from .inputs import as_arguments, check_shape, flatten
+from .threads import calls
 from .tvm_runtime import (
     compiled_kernels,
     cuda_device,
     is_native,
+    member,
     start_machine,
     synchronize,
     to_array,
@@ -59,21 +62,28 @@ class Model:
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> dict[str, np.ndarray]:
         given = named if inputs is None else _merge(inputs, named) if named else inputs
-        if not threads.state.ready or self._main is None:
+        if self._main is None:
             self._start()
         arguments = self._ready_arguments(given) or self._converted_arguments(given)
+        calls.append(None)
         try:
+            if (len(calls) == 1) is not threads.state.alone:
+                threads.prepare()
             results = self._main(*arguments, *self._weights)
         except Error:
             raise
         except Exception as error:
             raise self._explain(error, arguments) from None
+        finally:
+            calls.pop()
         if self._gives_strings:
             return self._with_strings(results, dict(self._outputs), np.from_dlpack)
         if len(self._outputs) == 1:
             [(name, convert)] = self._outputs
             return {name: convert(results)}
-        return {name: convert(results[i]) for i, (name, convert) in enumerate(self._outputs)}
+        return {
+            name: convert(member(results, i)) for i, (name, convert) in enumerate(self._outputs)
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a folder, for `tse.load`. Only an earlier model is overwritten."""
@@ -93,7 +103,7 @@ class Model:
         self, results: Any, converters: Mapping[str, Any], fetch: Any
     ) -> dict[str, Any]:
         """A string output is two results."""
-        rest = iter(results)
+        rest = (member(results, i) for i in itertools.count())
         return {
             spec.name: strings.unpack(fetch(next(rest)), fetch(next(rest)))
             if spec.dtype == "string"
@@ -102,8 +112,6 @@ class Model:
         }
 
     def _start(self) -> None:
-        if not threads.state.ready:
-            threads.prepare()
         if self._main is None:
             _check_platform(self._artefact.platform)
             machine = self._load()
@@ -184,7 +192,7 @@ class CudaModel(Model):
                 raise self._explain(error, arguments) from None
             synchronize(self._device)
         stays = any(map(self._is_on_device, flat.values()))
-        tensors = [results] if isinstance(results, tvm_ffi.Tensor) else results
+        tensors = tvm_ffi.Array([results]) if isinstance(results, tvm_ffi.Tensor) else results
         converters = {name: (lambda x: x) if stays else to_array for name, _ in self._outputs}
         return self._with_strings(tensors, converters, to_array)
 

@@ -14,11 +14,17 @@ os.environ.setdefault("TVM_BIND_THREADS", "0")
 
 
 class _State(threading.local):
-    ready = False
+    #: The size of this thread's pool, or zero before it has one.
+    pool = 0
+    #: Whether it was last set up for a call that has the cores to itself.
+    alone: bool | None = None
 
 
 state = _State()
 """TVM keeps a pool for each calling thread."""
+
+calls: list[None] = []
+"""An item for each call in progress. A list, because appending and popping are atomic."""
 
 
 def usable_cores() -> int:
@@ -41,17 +47,20 @@ def thread_count() -> int:
     return int(setting) if setting.isdecimal() and int(setting) > 0 else usable_cores()
 
 
-def prepare(threads: int | None = None) -> None:
-    """Sets up the calling thread's pool."""
-    threads = threads or thread_count()
+def prepare() -> None:
+    """Gives the calling thread all the cores, or only itself while other calls are running."""
+    state.alone = len(calls) <= 1
+    state.pool = state.pool or (thread_count() if state.alone else 1)
+    threads = state.pool if state.alone else 1
     global_function("runtime.config_threadpool")(_ALL_CORES, threads, ["0"] * threads)
-    state.ready = True
 
 
 def _after_fork() -> None:
+    calls.clear()
     # The child has the pool but not its threads, and would wait for them for ever.
-    if state.ready:
-        prepare(1)
+    if state.pool:
+        state.pool = 1
+        prepare()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -22,6 +22,9 @@ _EXISTS = 0  # kExist
 _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 _callback_lock = threading.Lock()
 
+member = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+"""`array[i]`, in a fifth of the time."""
+
 
 def tvm_version() -> str:
     return importlib.metadata.version("apache-tvm")

@@ -1,0 +1,120 @@
+"""Seeded fuzzing: damaged model files, and random graphs with random inputs."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import assert_agrees, named, oracle, to_tflite, trace
+
+import tvm_sparse_ext as tse
+
+SPECS = ([None, 2], "int64"), ([None], "float32"), ([2], "int64")
+
+
+def victim(indices, values, shape):
+    sparse = tf.sparse.fill_empty_rows(tf.SparseTensor(indices, values, shape), 1.0)[0]
+    dense = tf.sparse.to_dense(tf.sparse.reshape(sparse, [-1, 2]))
+    picked = tf.gather(dense, tf.where(dense[:, 0] > 0)[:, 0])
+    return tf.nn.relu(tf.concat([picked, picked * 2], 1) @ tf.ones([4, 3]))
+
+
+@functools.cache
+def files():
+    function = trace(victim, *SPECS)
+    return {
+        ".pb": function.graph.as_graph_def().SerializeToString(),
+        ".tflite": to_tflite(function),
+    }
+
+
+def with_changed_bytes(rng, data):
+    data = bytearray(data)
+    for place in rng.integers(len(data), size=rng.integers(1, 4)):
+        data[place] = rng.choice([0, 1, 2, 255, data[place] ^ 1, rng.integers(256)])
+    return data
+
+
+def with_changed_node(rng, data):
+    graph = tf.compat.v1.GraphDef.FromString(data)
+    node, other = (graph.node[i] for i in rng.integers(len(graph.node), size=2))
+    change = rng.integers(4)
+    if change == 0:
+        node.op = other.op
+    elif change == 1 and node.input:
+        node.input[rng.integers(len(node.input))] = f"{other.name}:{rng.integers(2)}"
+    elif change == 2 and node.attr and other.attr:
+        own, theirs = (rng.choice(sorted(x.attr)) for x in (node, other))
+        node.attr[own].CopyFrom(other.attr[theirs])
+    else:
+        del node.input[-1:]
+    return graph.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "mutate"),
+    [(".pb", with_changed_bytes), (".pb", with_changed_node), (".tflite", with_changed_bytes)],
+)
+def test_a_damaged_file_gives_a_result_or_an_error(tmp_path, suffix, mutate):
+    path, imported = tmp_path / f"model{suffix}", []
+    for seed in range(400):
+        print("seed", seed)
+        path.write_bytes(mutate(np.random.default_rng(seed), files()[suffix]))
+        with contextlib.suppress(tse.Error):
+            imported.append(tse.api.import_model(path))
+    assert 10 < len(imported) < 390
+    for mod in imported[:4]:
+        with contextlib.suppress(tse.Error):
+            model = tse.compile(mod)
+            inputs = [[0, 1]], [2.0], [2, 2]
+            model({spec.name: x for spec, x in zip(model.signature.inputs, inputs, strict=False)})
+
+
+def total(x):
+    return tf.sparse.reduce_sum(x, 1)
+
+
+def rebuilt(x, dense):
+    return tf.sparse.from_dense(dense(tf.sparse.to_dense(x)))
+
+
+STEPS = [
+    lambda x: tf.sparse.reshape(x, [-1, 2]),
+    lambda x: tf.sparse.fill_empty_rows(x, 3.0)[0],
+    lambda x: tf.sparse.retain(x, x.values > 1),
+    lambda x: tf.sparse.slice(x, [1, 0], [3, 3]),
+    lambda x: tf.sparse.transpose(x, [1, 0]),
+    lambda x: tf.sparse.concat(0, [x, x]),
+    lambda x: tf.sparse.split(x, 2, 1)[0],
+    lambda x: x.with_values(tf.cumsum(x.values)),
+    lambda x: x.with_values(tf.gather(*tf.unique(x.values)) - 2),
+    lambda x: x.with_values(tf.gather(total(x), x.indices[:, 0])),
+    lambda x: x.with_values(tf.gather(x.values, x.indices[:, 1])),
+    lambda x: rebuilt(x, lambda d: tf.linalg.set_diag(d, tf.linalg.diag_part(d) + 1)),
+    lambda x: rebuilt(x, lambda d: tf.matmul(d, d, transpose_b=True)),
+    lambda x: rebuilt(x, lambda d: tf.pad(d[::-1], [[0, 1], [1, 0]])),
+]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_random_graph_agrees_with_tensorflow(seed):
+    rng = np.random.default_rng(seed)
+    steps = rng.choice(STEPS, 4)
+
+    def function(*parts):
+        x = tf.SparseTensor(*parts)
+        for step in steps:
+            x = step(x)
+        return x.indices, x.values, x.dense_shape
+
+    concrete = trace(function, *SPECS)
+    model = tse.compile(concrete)
+    for _ in range(40):
+        shape = rng.integers(0, 6, 2)
+        indices = np.argwhere(rng.random(shape) < rng.random())
+        values = rng.integers(0, 5, len(indices)).astype("float32")
+        print(indices.tolist(), values, shape)
+        assert_agrees(
+            model, named(indices, values, shape), oracle(concrete, indices, values, shape)
+        )

@@ -1,0 +1,176 @@
+"""A model in a server: threads, forks, memory, and other machines."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from cases.table import LARGE, coo, integers, normal, shuffled
+from harness import assert_outputs, named, oracle, trace
+
+import tvm_sparse_ext as tse
+from tvm_sparse_ext import api, targets
+from tvm_sparse_ext.runtime import threads, tvm_runtime
+
+TABLE = normal(5000, 8)
+
+
+def serve(indices, ids, shape):
+    sparse = tf.SparseTensor(indices, ids, shape)
+    filled = tf.sparse.fill_empty_rows(sparse, 0)[0]
+    return tf.nn.safe_embedding_lookup_sparse(tf.constant(TABLE), sparse), filled.values
+
+
+def request(count):
+    return named(shuffled(coo(count, count, 4)), integers(-1, 5000, count), [count, 4])
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serving") / "model.tvm"
+    tse.compile(trace(serve, ([None, 2], "int64"), ([None], "int64"), ([2], "int64"))).save(folder)
+    return folder
+
+
+def run_script(saved, script, **environment):
+    """In a fresh process, with `model` loaded."""
+    prelude = f"import os, numpy as np, tvm_sparse_ext as tse; model = tse.load({str(saved)!r})\n"
+    return subprocess.run(
+        [sys.executable, "-c", prelude + textwrap.dedent(script)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def test_many_threads_at_once(saved):
+    model, requests = tse.load(saved), [request(n) for n in (1, 50, 3000, LARGE)]
+    expected = [oracle(serve, *inputs.values()) for inputs in requests]
+
+    def call(number):
+        assert_outputs(model(requests[number % 4]), expected[number % 4])
+        with pytest.raises(tse.InvalidInputError, match=f"index {5000 + number} "):
+            model(named([[0, 0]], [5000 + number], [1, 1]))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(list(pool.map(call, range(120)))) == 120
+
+
+def test_a_call_takes_one_core_while_another_is_running(saved):
+    model, width = tse.load(saved), tvm_runtime.global_function("runtime.NumThreads")
+
+    def widths():
+        model(request(1))
+        alone = width()
+        threads.calls.append(None)
+        try:
+            model(request(1))
+        finally:
+            threads.calls.pop()
+        shared = width()
+        model(request(1))
+        return alone, shared, width()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(widths).result() == (threads.thread_count(), 1, threads.thread_count())
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity")
+def test_the_default_thread_count_follows_affinity(saved):
+    script = """
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(tse.runtime.threads.thread_count())"""
+    assert run_script(saved, script, TVM_NUM_THREADS="").stdout == "1\n"
+
+
+def test_a_forked_child_after_the_parent_has_run(saved):
+    model, inputs = tse.load(saved), request(LARGE)
+    expected = model(inputs)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_outputs(model(inputs), expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_a_million_calls(saved):
+    script = """
+        rng, requests = np.random.default_rng(0), []
+        for number in range(1000):
+            count = int(rng.integers(1, 400 if number % 50 == 0 else 12))
+            rows = rng.integers(0, count + (number % 10 == 0), (count, 2))
+            ids = rng.integers(0, 5000 + 999 * (number % 10 == 1), count)
+            requests.append({"x0": rows, "x1": ids, "x2": np.array([count, count + 1])})
+        sizes, failures = [], 0
+        for _ in range(1000):
+            for inputs in requests:
+                try:
+                    model(inputs)
+                except tse.InvalidInputError:
+                    failures += 1
+            sizes.append(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE"))
+        print(failures, sizes[-1] - sizes[10])"""
+    failures, growth = map(int, run_script(saved, script).stdout.split())
+    assert failures > 50_000 and growth < 2**20
+
+
+def test_a_kill_while_saving_leaves_the_earlier_model(saved, tmp_path):
+    tse.load(saved).save(tmp_path / "model.tvm")
+    script = f"""
+        os.fsync = lambda _: os.kill(os.getpid(), 9)
+        model.save({str(tmp_path / "model.tvm")!r})"""
+    assert run_script(saved, script).returncode == -signal.SIGKILL
+    assert_outputs(tse.load(tmp_path / "model.tvm")(request(9)), tse.load(saved)(request(9)))
+
+
+@pytest.mark.parametrize("shape", [[10**13, 4], [2**62, 2**62], [2**63 - 1, 1], [-1, 4]])
+def test_a_huge_shape_is_refused_under_a_memory_cap(saved, shape):
+    script = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+        try:
+            model(x0=[[0, 0]], x1=[1], x2={shape})
+        except tse.InvalidInputError:
+            print(model(x0=[[0, 0]], x1=[1], x2=[1, 1])["output_1"])"""
+    assert run_script(saved, script).stdout == "[1]\n"
+
+
+def test_the_memory_limit_can_be_set():
+    model = tse.compile(trace(tf.range, ([], "int32")), memory_limit=4000)
+    assert len(model(x0=1000)["output_0"]) == 1000
+    with pytest.raises(tse.InvalidInputError, match="memory limit"):
+        model(x0=1001)
+
+
+def test_cross_compiling_for_aarch64_gives_object_code(exported, tmp_path):
+    options = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}
+    target = targets.resolve(options)
+    lowered = api.lower(tse.from_tensorflow(exported("dlrm")[0]), target)
+    module = api.generate(lowered.mod, target).mod
+    [code] = module._collect_from_import_tree(lambda member: member.kind == "llvm")
+    code.write_to_file(str(tmp_path / "model.o"))
+    header = (tmp_path / "model.o").read_bytes()
+    assert header[:4] == b"\x7fELF" and header[18] == 183  # EM_AARCH64
+    assert "fmla" in code.inspect_source("s")
+    assert targets.platform_of(target).architecture == "aarch64"
+
+
+def test_a_chain_of_20000_nodes():
+    graph = tf.compat.v1.GraphDef()
+    for number in range(20_001):
+        node = graph.node.add(name=f"n{number}", op=["Identity", "Neg"][number % 10 == 1])
+        if number:
+            node.input.append(f"n{number - 1}")
+    graph.node[0].op = "Placeholder"
+    graph.node[0].attr["dtype"].type = tf.float32.as_datatype_enum
+    model = tse.compile(graph, shape={"n0": [None]})
+    assert model(n0=np.float32([1, -2]))["n20000"].tolist() == [1, -2]
