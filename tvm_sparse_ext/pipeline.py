@@ -46,13 +46,21 @@ def _legalize(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
         return tvm.transform.Sequential(passes)(mod)
 
 
+@tvm.transform.module_pass(opt_level=0, name="FuseShortChains")
+def _fuse_ops(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+    # Inlining a chain of stages recurses, and gains little past this length.
+    config = {"relax.FuseOps.max_depth": 32, **context.config}
+    with tvm.transform.PassContext(context.opt_level, config=config):
+        return stock.FuseOps()(mod)
+
+
 def write_kernels() -> tvm.transform.Pass:
     """From operators to calls of scheduled kernels."""
     passes = [
         relax.backend.DispatchSortScan(),
         _legalize,
         stock.AnnotateTIROpPattern(),
-        stock.FuseOps(),
+        _fuse_ops,
         stock.FuseTIR(),
         transform.ScheduleKernels(),
     ]

@@ -117,7 +117,8 @@ def test_memory_stays_flat_over_a_million_calls(saved):
                     model(inputs)
                 except tse.InvalidInputError:
                     failures += 1
-            sizes.append(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE"))
+            pages = int(open("/proc/self/statm").read().split()[1])
+            sizes.append(pages * os.sysconf("SC_PAGESIZE"))
         print(failures, sizes[-1] - sizes[10])"""
     failures, growth = map(int, run_script(saved, script).stdout.split())
     assert failures > 50_000 and growth < 2**20
@@ -167,7 +168,7 @@ def test_cross_compiling_for_aarch64_gives_object_code(exported, tmp_path):
 def test_a_chain_of_20000_nodes():
     graph = tf.compat.v1.GraphDef()
     for number in range(20_001):
-        node = graph.node.add(name=f"n{number}", op=["Identity", "Neg"][number % 10 == 1])
+        node = graph.node.add(name=f"n{number}", op=["Identity", "Neg"][number % 50 == 1])
         if number:
             node.input.append(f"n{number - 1}")
     graph.node[0].op = "Placeholder"

@@ -8,7 +8,7 @@ from typing import Any
 import tflite
 import tvm
 
-from ..errors import InvalidModelError
+from ..errors import Error, InvalidModelError
 from .convert import to_relax
 from .graph import Graph, Shapes
 from .readers.files import is_tflite
@@ -30,7 +30,13 @@ def from_tensorflow(
     the sorted order of theirs. `inputs` and `outputs` cut the graph at named tensors, and `shape`
     supplies a rank or pins sizes, as in `{"x": [None, 8]}`.
     """
-    return to_relax(read_tensorflow(source, signature, inputs, outputs), shape)
+    try:
+        return to_relax(read_tensorflow(source, signature, inputs, outputs), shape)
+    except Error:
+        raise
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        # Nothing else checks that each node has the attributes and operands of its operator.
+        raise InvalidModelError(f"the graph is malformed: {error!r}") from error
 
 
 def from_tflite(
