@@ -8,7 +8,7 @@ demo: $(VENV)/.tensorflow
 	$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,6 +25,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_operators.py
 	$(BIN)/python scripts/bench_family.py
 	$(BIN)/python scripts/bench_kernels.py
+	$(BIN)/python scripts/bench_scale.py
 	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg
 
 # Optional. With these installed, `make bench` times TFLite Flex, ONNX Runtime and PyTorch too.

@@ -14,6 +14,7 @@ from .tir_utils import Dim, Expr, as_expr, dtype_of, plain, static, symbol, symb
 
 _ALIGNMENT = 64  # what stock kernels assume
 _LARGE_BYTES = 1 << 22
+_TOO_LARGE_TO_COPY = 1 << 30
 
 
 def tensor_type(shape: Sequence[Dim], dtype: str) -> relax.TensorType:
@@ -39,6 +40,9 @@ def shape_of(value: Expr) -> list[Dim]:
 def constant(array: np.ndarray) -> Expr:
     if array.nbytes < _LARGE_BYTES or array.dtype.isbuiltin != 1:
         return relax.const(tvm.runtime.tensor(np.require(array, requirements="C")))
+    in_place = array.flags.carray and not array.ctypes.data % _ALIGNMENT
+    if in_place and array.nbytes >= _TOO_LARGE_TO_COPY:
+        return relax.const(tvm.runtime.from_dlpack(array))
     # NumPy asks for huge pages and TVM does not, which matters to lookups in a large table.
     memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     aligned = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)

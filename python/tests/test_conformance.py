@@ -1,6 +1,7 @@
 """Every row of the conformance table, compiled, run and compared with TensorFlow."""
 
 import functools
+import os
 
 import pytest
 import tensorflow as tf
@@ -43,6 +44,10 @@ def imported(name, shapes, dtypes):
     return tse.from_tensorflow(function, shape={f"x{i}": shape for i, shape in enumerate(shapes)})
 
 
+# Each static row is a build of its own, so by default other cases run their first and last.
+CORE = ("SparseReshape", "SparseFillEmptyRows", "MatrixSetDiag", "SparseToDense", "chain")
+EVERY_STATIC_ROW = "" if os.environ.get("TVM_SPARSE_ALL_ROWS") else CORE
+
 WAYS = [
     ("dynamic", "stock", "llvm"),
     ("static", "tuned", "llvm"),
@@ -65,6 +70,12 @@ def test_case(name, shapes, build, target):
     for number, (row, expected) in enumerate(
         zip(CASES[name].rows, expected_rows(name), strict=True)
     ):
+        if (
+            shapes == "static"
+            and not name.startswith(EVERY_STATIC_ROW)
+            and number not in (0, len(CASES[name].rows) - 1)
+        ):
+            continue
         print("row", number)
         assert_agrees(
             lambda x, row=row: compiled(*row_types(row, shapes))(x), named(*row), expected

@@ -33,20 +33,37 @@ def assert_compiles(executable):
     assert bool(targets.device_code(executable, CUDA)) == bool(sources)
 
 
-@needs_nvcc
-@pytest.mark.parametrize("name", CASES)
-def test_nvcc_compiles_every_kernel(name):
-    rows = (row for row in CASES[name].rows if not isinstance(row, Bad))
-    for types in {
-        types[1]: types for types in (row_types(row, "dynamic") for row in rows)
-    }.values():
-        assert_compiles(api.generate(api.lower(imported(name, *types), CUDA).mod, CUDA))
+def assert_kernels_compile(mods):
+    """In one run of nvcc, which takes longer to start than to compile a small case."""
+    lowered = (f for mod in mods for f in api.lower(mod, CUDA).mod.functions.values())
+    kernels = {
+        tvm_ffi.structural_hash(f.without_attr("global_symbol")): f
+        for f in lowered
+        if isinstance(f, tvm.tirx.PrimFunc) and "tirx.is_host_func" not in f.attrs
+    }
+    renamed = {
+        f"k{i}": f.with_attr("global_symbol", f"k{i}") for i, f in enumerate(kernels.values())
+    }
+    assert targets.device_code(api.generate(tvm.IRModule(renamed), CUDA), CUDA)
 
 
 @needs_nvcc
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_nvcc_compiles_each_workload(exported, name):
-    assert_compiles(api.generate(api.lower(tse.from_tensorflow(exported(name)[0]), CUDA).mod, CUDA))
+@pytest.mark.parametrize("part", range(6))
+def test_nvcc_compiles_every_kernel(part):
+    names = np.array_split(list(CASES), 6)[part].tolist()
+    by_dtypes = {
+        (name, row_types(row, "dynamic")[1]): row_types(row, "dynamic")
+        for name in names
+        for row in CASES[name].rows
+        if not isinstance(row, Bad)
+    }
+    assert_kernels_compile(imported(name, *types) for (name, _), types in by_dtypes.items())
+
+
+@needs_nvcc
+@pytest.mark.parametrize("part", range(2))
+def test_nvcc_compiles_the_workloads(exported, part):
+    assert_kernels_compile(tse.from_tensorflow(exported(name)[0]) for name in WORKLOADS[part::2])
 
 
 @needs_nvcc
