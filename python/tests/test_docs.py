@@ -41,6 +41,7 @@ def quick_start(tmp_path_factory):
 def test_examples(page, quick_start, tmp_path, monkeypatch):
     if "pyspark" in "".join(blocks(page, "python")):
         pytest.importorskip("pyspark")
+        pytest.importorskip("pandas")
         if not shutil.which("java"):
             pytest.skip("Spark needs Java")
     shutil.copytree(quick_start, tmp_path, dirs_exist_ok=True)
@@ -59,7 +60,7 @@ def test_examples(page, quick_start, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    links = re.findall(r"\]\(([\w./-]+)[)#]", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 

@@ -92,7 +92,11 @@ def _after_type(value: Expr, *_earlier: Expr) -> relax.TensorType:
 
 
 @AFTER.legalization
-def _legalize_after(_bb: relax.BlockBuilder, value: Expr, *earlier: Expr) -> Expr:
+def _legalize_after(bb: relax.BlockBuilder, value: Expr, *earlier: Expr) -> Expr:
+    # StaticPlanBlockMemory cannot see that the result is `value`, and would reuse its storage.
+    # It leaves alone whatever an operator reads.
+    if isinstance(value.ty, relax.TensorType):
+        earlier = (*earlier, bb.emit(relax.op.shape_of(value)))
     both = relax.Tuple([value, *earlier])
     return relax.call_pure_packed("vm.builtin.tuple_getitem", both, const(0), ty_args=value.ty)
 
