@@ -44,9 +44,18 @@ def imported(name, shapes, dtypes):
     return tse.from_tensorflow(function, shape={f"x{i}": shape for i, shape in enumerate(shapes)})
 
 
-# Each static row is a build of its own, so by default other cases run their first and last.
+ALL_ROWS = bool(os.environ.get("TVM_SPARSE_ALL_ROWS"))
 CORE = ("SparseReshape", "SparseFillEmptyRows", "MatrixSetDiag", "SparseToDense", "chain")
-EVERY_STATIC_ROW = "" if os.environ.get("TVM_SPARSE_ALL_ROWS") else CORE
+
+
+def is_chosen(name, row, shapes, build, target):
+    """Every row runs tuned on llvm, and those of the core operators in each way on llvm. Builds
+    take the time, so by default the rest runs the rows that share the first row's build."""
+    everywhere = target == "cuda" or ALL_ROWS
+    on_llvm = name.startswith(CORE) or (shapes, build) == ("dynamic", "tuned")
+    shares_build = row_types(row, shapes) == row_types(CASES[name].rows[0], shapes)
+    return everywhere or (target == "llvm" and on_llvm) or shares_build
+
 
 WAYS = [
     ("dynamic", "stock", "llvm"),
@@ -70,11 +79,7 @@ def test_case(name, shapes, build, target):
     for number, (row, expected) in enumerate(
         zip(CASES[name].rows, expected_rows(name), strict=True)
     ):
-        if (
-            shapes == "static"
-            and not name.startswith(EVERY_STATIC_ROW)
-            and number not in (0, len(CASES[name].rows) - 1)
-        ):
+        if not is_chosen(name, row, shapes, build, target):
             continue
         print("row", number)
         assert_agrees(

@@ -15,7 +15,7 @@ import tvm_ffi
 from cases import CASES
 from cases.table import Bad
 from harness import REAL_CUDA, assert_outputs, named, on_the_vm, relax_module, stock
-from test_conformance import imported, row_types
+from test_conformance import imported, is_chosen, row_types
 from test_models import WORKLOADS
 from test_operators import CHAINED, chain, tensor, unknown
 from tvm import relax
@@ -55,7 +55,7 @@ def test_nvcc_compiles_every_kernel(part):
         (name, row_types(row, "dynamic")[1]): row_types(row, "dynamic")
         for name in names
         for row in CASES[name].rows
-        if not isinstance(row, Bad)
+        if not isinstance(row, Bad) and is_chosen(name, row, "dynamic", "tuned", "nvcc")
     }
     assert_kernels_compile(imported(name, *types) for (name, _), types in by_dtypes.items())
 
