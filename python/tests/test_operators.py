@@ -187,7 +187,8 @@ def test_set_diag_fuses_with_its_neighbours(shapes):
             *(floats(*s) for s in shapes),
         )
     )
-    kernels = [name for name in operators_in(mod) if name not in ("check", "call_pure_packed")]
+    not_compute = ("check", "call_pure_packed", "shape_of")
+    kernels = [name for name in operators_in(mod) if name not in not_compute]
     assert kernels == ["fused_add_matrix_set_diag_tir_exp"]
     x = np.ones((3, 3 if shapes[0][0] is shapes[0][1] else 4), "float32")
     expected = np.exp(np.where(np.eye(*x.shape), 0, 2)).astype("float32")
