@@ -75,7 +75,7 @@ def lower(
         progress("optimising")
         mod, weights = model_interface(pipeline.optimize()(mod), signature.unused)
         progress("writing kernels")
-        mod = pipeline.write_kernels()(mod)
+        mod = pipeline.write_kernels(memory_limit)(mod)
         host_inputs = size_parameters(mod["main"])
         return Lowered(pipeline.lower(memory_limit)(mod), signature, weights, host_inputs)
 

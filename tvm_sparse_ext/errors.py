@@ -22,3 +22,6 @@ class InvalidInputError(Error, ValueError):
 # Kernels raise by class name, so a stock VM gives the same exceptions as `Model`.
 for _error in (UnsupportedOpError, InvalidModelError, InvalidInputError):
     tvm_ffi.register_error(_error.__name__, _error)
+
+
+OUT_OF_MEMORY = "these inputs need a tensor over the model's memory limit, or the machine's"

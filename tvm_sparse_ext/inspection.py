@@ -68,7 +68,9 @@ def time_kernels(
         return relax.VMInstrumentReturnKind.NO_OP
 
     device = tvm.device_from_target(target)
-    machine = relax.VirtualMachine(relax.build(mod, target, relax_pipeline=pipeline.NAME), device)
+    with tvm.transform.PassContext(disabled_pass=["MergeKernels"]):  # so the VM sees each call
+        executable = relax.build(mod, target, relax_pipeline=pipeline.NAME)
+    machine = relax.VirtualMachine(executable, device)
     machine.set_instrument(observe)
     arrays: list[np.ndarray] = []
     for spec in signature_of(mod).inputs:

@@ -6,9 +6,9 @@ from tvm.relax import transform as stock
 
 from . import transform
 from .kernels import dense
+from .limits import DEFAULT_MEMORY_LIMIT
 from .op.kernel_calls import call_kernel, scheduled_later
 from .relax_utils import fields
-from .transform.lower_calls import DEFAULT_MEMORY_LIMIT
 
 NAME = "tvm_sparse"
 
@@ -54,7 +54,7 @@ def _fuse_ops(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRMo
         return stock.FuseOps()(mod)
 
 
-def write_kernels() -> tvm.transform.Pass:
+def write_kernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
     """From operators to calls of scheduled kernels."""
     passes = [
         relax.backend.DispatchSortScan(),
@@ -62,7 +62,7 @@ def write_kernels() -> tvm.transform.Pass:
         stock.AnnotateTIROpPattern(),
         _fuse_ops,
         stock.FuseTIR(),
-        transform.ScheduleKernels(),
+        transform.ScheduleKernels(memory_limit),
     ]
     return tvm.transform.Sequential(passes, name="tvm_sparse.write_kernels")
 
@@ -72,6 +72,7 @@ def lower(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
     passes = [
         stock.ToNonDataflow(),
         stock.RemovePurityChecking(),
+        transform.MergeKernels(memory_limit),
         transform.DropOrdering(),
         stock.CallTIRRewrite(),
         stock.LowerAllocTensor(),
@@ -81,6 +82,7 @@ def lower(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         stock.ComputePrimValue(),
         stock.VMShapeLower(),
         stock.AttachGlobalSymbol(),
+        transform.HideSubroutines(),
     ]
     return tvm.transform.Sequential(passes, name="tvm_sparse.lower")
 
@@ -88,7 +90,9 @@ def lower(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
 @relax.register_pipeline(NAME)
 def get_pipeline(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
     """All the passes, for the current target, which `relax.build` sets."""
-    return tvm.transform.Sequential([optimize(), write_kernels(), lower(memory_limit)], name=NAME)
+    return tvm.transform.Sequential(
+        [optimize(), write_kernels(memory_limit), lower(memory_limit)], name=NAME
+    )
 
 
 def _concat(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

@@ -12,6 +12,7 @@ from tvm import relax
 from .signature import TensorSpec
 from .tir_utils import Dim, Expr, as_expr, dtype_of, plain, static, symbol, symbols_in
 
+COPY, GET_ITEM = "vm.builtin.copy", "vm.builtin.tuple_getitem"
 _ALIGNMENT = 64  # what stock kernels assume
 _LARGE_BYTES = 1 << 22
 _TOO_LARGE_TO_COPY = 1 << 30
@@ -52,6 +53,16 @@ def constant(array: np.ndarray) -> Expr:
 
 def is_constant(value: Expr) -> bool:
     return isinstance(value, tvm.ir.GenericConst) and isinstance(value.ty, relax.TensorType)
+
+
+def constants_in(values: Sequence[Expr]) -> set[Expr]:
+    """The constants among these values and their operands."""
+    operands = (
+        x.args if isinstance(x, relax.Call) else x.fields
+        for x in values
+        if isinstance(x, relax.Call | relax.Tuple)
+    )
+    return set(filter(is_constant, values)).union(*map(constants_in, operands))
 
 
 def constant_array(value: Expr) -> np.ndarray:
@@ -175,22 +186,17 @@ def with_blocks(
     return relax.Function(list(parameters), body, ty, function.is_pure, function.attrs)
 
 
-_COPY = "vm.builtin.copy"
-
-
 def opaque_shape(sizes: Sequence[Dim]) -> Expr:
     """A shape whose values no pass can see, and so none can substitute for the symbols that a
     `match_cast` gives them. FuseTIR fails on a size that is not a symbol."""
-    return relax.call_pure_packed(
-        _COPY, shape_expr(sizes), ty_args=relax.ShapeType(ndim=len(sizes))
-    )
+    return relax.call_pure_packed(COPY, shape_expr(sizes), ty_args=relax.ShapeType(ndim=len(sizes)))
 
 
 def is_opaque_shape(value: Expr) -> bool:
     is_packed = isinstance(value, relax.Call) and value.op == tvm.ir.Op.get(
         "relax.call_pure_packed"
     )
-    return is_packed and getattr(value.args[0], "global_symbol", "") == _COPY
+    return is_packed and getattr(value.args[0], "global_symbol", "") == COPY
 
 
 @contextmanager
@@ -237,3 +243,36 @@ def packed_functions(mod: tvm.IRModule) -> set[str]:
         functions, (relax.ExternFunc, lambda f: names.add(str(f.global_symbol)))
     )
     return names
+
+
+def callee_name(value: Expr) -> str:
+    """The operator or the packed function that a value is a call of, or else nothing."""
+    callee = value.op if isinstance(value, relax.Call) else None
+    if isinstance(callee, relax.ExternFunc):
+        return str(callee.global_symbol)
+    return callee.name if isinstance(callee, tvm.ir.Op) else ""
+
+
+def add_kernel(mod: tvm.IRModule, name: str, function: Any) -> Expr:
+    """Relax may call it on operands of any type, since it checks them itself."""
+    variable = tvm.ir.GlobalVar(f"{name}_{len(mod.functions)}_")
+    relax.expr._update_type(variable, relax.FuncType.opaque_func(ret=tvm.ir.TupleType([])))
+    mod[variable] = function
+    return variable
+
+
+def without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:
+    """DeadCodeElimination would also remove checks, and the calls that write results."""
+    used: set[Expr] = set()
+    pending = [
+        name
+        for name, f in mod.functions_items()
+        if isinstance(f, relax.Function) or "global_symbol" in f.attrs
+    ]
+    while pending:
+        if (name := pending.pop()) not in used:
+            used.add(name)
+            tvm_ffi.structural_walk(mod[name], (tvm.ir.GlobalVar, pending.append))
+    return tvm.IRModule(
+        {n: f for n, f in mod.functions_items() if n in used}, mod.attrs, mod.global_infos
+    )

@@ -12,6 +12,7 @@ from tvm import tirx
 Expr: TypeAlias = tvm.ir.Expr
 Buffer: TypeAlias = tvm.ir.Var
 Dim: TypeAlias = Expr | int
+SCHEDULED, SUBROUTINE = "tirx.is_scheduled", "tse.subroutine"
 
 
 def const(value: float, dtype: str = "int64") -> Expr:
@@ -191,6 +192,26 @@ def kernel_with_body(function: tirx.PrimFunc, body: tirx.Stmt) -> tirx.PrimFunc:
     return function.with_body(tvm.s_tir.SBlockRealize([], True, block))
 
 
+def kernel_function(
+    parameters: Sequence[Expr], body: tirx.Stmt, result: Any = None
+) -> tirx.PrimFunc:
+    attributes = {"s_tir": True, "tirx.noalias": True, SCHEDULED: True}
+    function = tirx.PrimFunc(list(parameters), body, result).with_attrs(attributes)
+    return kernel_with_body(function, body)
+
+
+def subroutine(parameters: Sequence[Expr], body: tirx.Stmt) -> tirx.PrimFunc:
+    """A function for kernels to call. It gives 0, or -1 once it has raised."""
+    # The scope keeps LLVM from inlining it, and then taking its arrays for other memory than
+    # those of the caller's other subroutines.
+    scoped = tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm("steps"), body)
+    return kernel_function(parameters, scoped, tvm.ir.PrimType("int32")).with_attr(SUBROUTINE, True)
+
+
+def pointer_variable(dtype: str) -> Expr:
+    return tirx.Var("data", tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+
+
 def without_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM assumes 64-byte alignment, checks nothing, and crashes when that is wrong."""
     relaxed = {
@@ -207,6 +228,12 @@ def signed(value: Expr, bits: int = 64) -> Expr:
     if static(value) == 0:  # TVM takes this for a null pointer
         return const(0)
     return tirx.reinterpret(f"int{bits}", value.astype(f"uint{bits}")).astype("int64")
+
+
+def same_bits(value: Expr, dtype: str) -> Expr:
+    """An integer with the other signedness. TVM fails on the cast of a negative constant and on
+    `reinterpret` of zero, and takes it that a cast keeps the sign. It does not see through this."""
+    return ~(~value).astype(dtype)
 
 
 def unsigned_where(value: Expr, is_size: Callable[[Expr], bool]) -> Expr:
@@ -229,14 +256,20 @@ def bit_length(value: Dim) -> Expr:
     return 64 - tirx.clz(as_expr(value) | 1).astype("int64")
 
 
-def wrapping(value: Any) -> Any:
-    """Lets the uint64 sums and products in `value` wrap, which TVM tells LLVM that none does.
-    LLVM narrows them again."""
+def wrapping(value: Any, dtype: str = "uint64") -> Any:
+    """Lets the sums and products of an unsigned type in `value` wrap, which TVM tells LLVM that
+    none does. LLVM narrows them again."""
+    wider = f"uint{2 * tvm.DataType(dtype).bits}"
 
     def widen(node: Expr) -> Expr:
-        if dtype_of(node) != "uint64":
+        if dtype_of(node) != dtype:
             return node
-        wide = type(node)(tirx.Cast("uint128", node.a), tirx.Cast("uint128", node.b))
-        return tirx.Cast("uint64", wide)
+        return tirx.Cast(dtype, type(node)(tirx.Cast(wider, node.a), tirx.Cast(wider, node.b)))
 
     return tvm_ffi.structural_map(value, [(tirx.Add, widen), (tirx.Mul, widen)])
+
+
+def on_gpu() -> bool:
+    """As in TOPI, kernels are written for the current target, and for a CPU without one."""
+    target = tvm.target.Target.current(allow_none=True)
+    return target is not None and "gpu" in target.keys

@@ -10,6 +10,7 @@ from tvm import relax, tirx
 
 from .. import op
 from ..errors import InvalidInputError, UnsupportedOpError
+from ..limits import FoldingBudget
 from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
 from ..op.definition import operator_of
 from ..op.operands import expect
@@ -56,6 +57,7 @@ class Context:
         self.guard: Guard = ()
         #: Checks that must run although no output needs them.
         self.tokens: list[Expr] = []
+        self.folding = FoldingBudget()
         self._analyzer = tvm.sym.Analyzer()
         self._sizes: set[Expr] = set()
         self._existing_shapes: set[Hashable] = set()
@@ -166,6 +168,16 @@ class Context:
             if all(v.is_constant for v in values) or all(v.fits_on_host for v in values):
                 return [self.elements(value) for value in values]
         return None
+
+    def to_copy(self, *values: Value) -> list[np.ndarray] | None:
+        """`on_host`, for a node whose result would be a copy of as many bytes as its operands."""
+        arrays = self.on_host(*values)
+        small = all(value.fits_on_host for value in values)
+        return (
+            arrays
+            if arrays and (small or self.folding.allows(sum(x.nbytes for x in arrays)))
+            else None
+        )
 
     # Sizes
 

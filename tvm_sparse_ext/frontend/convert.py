@@ -12,6 +12,7 @@ from tvm import relax
 
 from .. import op
 from ..errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
+from ..limits import MOST_OUTPUTS
 from ..op.barriers import split_blocks
 from ..relax_utils import as_call, branch_scope, function_scope, tensor_spec, tensor_type
 from ..signature import ATTRIBUTE, Signature, TensorSpec
@@ -25,6 +26,7 @@ from .values import HOST_SIZE, Value
 
 _NAMED_INPUTS = 3  # an error names the inputs that feed its node when they are this few
 _NAMED_NODES = 3
+_OUTPUT_COUNTS = ("num", "num_split", "num_partitions")
 
 
 def to_relax(graph: Graph, shapes: Shapes | None = None) -> tvm.IRModule:
@@ -108,7 +110,9 @@ class _Conversion:
         )
         if not data:
             return value
-        return from_spans(data[0], c.apply(op.string_spans, data[0], value, node=f"input {name!r}"))
+        return from_spans(
+            c, data[0], c.apply(op.string_spans, data[0], value, node=f"input {name!r}")
+        )
 
     def _output(self, name: str) -> list[relax.Expr]:
         tensor = self.graph.outputs[name]
@@ -231,7 +235,7 @@ class _Conversion:
         operands = [self._value(tensor) for tensor in inputs]
         attributes = {key: node.attrs[key] for key in converter.attributes & node.attrs.keys()}
         key = (node.op, *operands, context.guard, _identity(sorted(attributes.items())))
-        if node.op == "Const" or key not in self.converted:
+        if key not in self.converted:
             function = converter.function
             if not converter.strings and any(x.dtype == "string" for x in operands):
                 function = functools.partial(on_spans, function)
@@ -245,6 +249,9 @@ class _Conversion:
 
     def _call(self, function: Any, operands: list[Value], attributes: dict[str, Any]) -> Any:
         label = self.context.node
+        for count in map(attributes.get, _OUTPUT_COUNTS):
+            if isinstance(count, int) and count > MOST_OUTPUTS:
+                raise InvalidModelError(f"{label} is over the limit of {MOST_OUTPUTS:,} outputs")
         try:
             return function(self.context, *operands, **attributes)
         except InvalidInputError as error:

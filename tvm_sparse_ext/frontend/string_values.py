@@ -12,6 +12,7 @@ from ..tir_utils import as_expr, static
 from .context import Context
 from .values import Value
 
+_OBJECT_BYTES = 64
 _EVERY, _SECOND, _LAST = slice(None), slice(1, 2), slice(-1, None)
 
 #: The operators that only move elements, and which of their outputs hold them.
@@ -46,16 +47,18 @@ def constant_spans(array: Any) -> tuple[Value, Value]:
     if data.size > strings.MOST_BYTES:
         raise UnsupportedOpError("with over 2 GiB of constant strings")
     lengths = np.diff(ends, prepend=0)
-    spans = (ends - lengths) << 32 | lengths
+    spans = strings.span(ends - lengths, lengths)
     return Value.of_array(data), Value.of_array(spans.reshape(array.shape))
 
 
-def from_spans(data: Value, spans: Value) -> Value:
-    if data.elements is None or spans.elements is None or not spans.is_constant:
-        return Value("string", spans.shape, parts=(data, spans))
-    whole = data.elements.tobytes()
-    items = (whole[x >> 32 : (x >> 32) + (x & 0xFFFFFFFF)] for x in spans.elements.ravel().tolist())
-    return Value.of_array(np.fromiter(items, object).reshape(spans.elements.shape))
+def from_spans(c: Context, data: Value, spans: Value) -> Value:
+    if data.is_constant and spans.is_constant:
+        starts, lengths = strings.span_parts(c.elements(spans).ravel())
+        if spans.fits_on_host or c.folding.allows(int(lengths.sum()) + _OBJECT_BYTES * len(starts)):
+            whole = c.elements(data).tobytes()
+            items = map(whole.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
+            return Value.of_array(np.fromiter(items, object).reshape(spans.shape))
+    return Value("string", spans.shape, parts=(data, spans))
 
 
 def together(c: Context, values: Sequence[Value]) -> tuple[Value, list[Value]]:
@@ -76,15 +79,15 @@ def together(c: Context, values: Sequence[Value]) -> tuple[Value, list[Value]]:
         if static(offset) == 0:
             return spans
         if spans.is_constant and isinstance(offset, int):
-            return Value.of_array(np.asarray(c.elements(spans) + (offset << 32)))
-        return c.apply(relax.op.add, spans, Value.of_elements(offset << 32, "int64"))
+            return Value.of_array(np.asarray(c.elements(spans) + strings.span(offset, 0)))
+        return c.apply(relax.op.add, spans, Value.of_elements(strings.span(offset, 0), "int64"))
 
     return whole, [moved(*parts[value]) if value in parts else value for value in values]
 
 
 def _concatenate(c: Context, vectors: list[Value]) -> Value:
-    if all(x.is_constant for x in vectors):
-        return Value.of_array(np.concatenate([x.elements for x in vectors]))
+    if arrays := c.to_copy(*vectors):
+        return Value.of_array(np.concatenate(arrays))
     joined = c.apply(relax.op.concat, vectors, 0)
     return c.relabel(joined, [c.name_size(joined.shape[0])])
 
@@ -101,7 +104,7 @@ def on_spans(
     data, numbers = together(c, operands)
     made = function(c, *numbers, **attributes)
     results = list(made) if isinstance(made, list) else [made]
-    results[holders] = [from_spans(data, spans) for spans in results[holders]]
+    results[holders] = [from_spans(c, data, spans) for spans in results[holders]]
     return results
 
 

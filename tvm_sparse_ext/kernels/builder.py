@@ -22,6 +22,9 @@ from ..tir_utils import (
 )
 from .messages import Piece, Requirement, split_message
 
+ALLOCATE, FREE = "TVMBackendAllocWorkspace", "TVMBackendFreeWorkspace"
+_HOST = const(1, "int32"), const(0, "int32")
+_Workspace = tuple[Expr, Sequence[Expr]]
 _RAISE = "TVMFFIErrorSetRaisedFromCStrParts"
 _LONGEST_NUMBER = 21  # with its sign and its NUL
 _STACK_BYTES = 1024
@@ -59,7 +62,7 @@ class Builder:
         #: Whether `let` goes through memory. TVM takes minutes to relate a parser's positions.
         self.hides_values = False
         self._scopes: list[list[tirx.Stmt]] = [[]]
-        self._workspaces: list[list[list[Expr]]] = [[]]
+        self._workspaces: list[list[_Workspace]] = [[]]
 
     def finish(self) -> tirx.Stmt:
         return self._close()
@@ -97,18 +100,28 @@ class Builder:
         return buffer
 
     def workspace(
-        self, shape: Sequence[Dim], dtype: str, name: str = "scratch", device: Sequence[Expr] = ()
+        self,
+        shape: Sequence[Dim],
+        dtype: str,
+        name: str = "scratch",
+        device: Sequence[Expr] = _HOST,
     ) -> Buffer:
         """An array that lasts until the enclosing scope ends or the kernel raises.
 
         TVM's own allocations leak when a kernel raises, and are hoisted above their sizes.
         """
         size = self.let(as_expr(product(shape)) * tvm.DataType(dtype).itemsize)
-        device = device or [_int32(1), _int32(0)]
-        arguments = [*device, size.astype("uint64"), _int32(1), _int32(8)]
-        pointer = self.let(tirx.call_extern("handle", "TVMBackendAllocWorkspace", *arguments))
-        self._workspaces[-1].append([*device, pointer])
+        pointer = self.allocate(size, device)
+        self._workspaces[-1].append((pointer, device))
         return self.view(pointer, shape, dtype, name)
+
+    def allocate(self, size: Expr, device: Sequence[Expr] = _HOST) -> Expr:
+        """Bytes from this thread's pool, for the caller to `free`."""
+        arguments = [*device, size.astype("uint64"), const(1, "int32"), const(8, "int32")]
+        return self.let(tirx.call_extern("handle", ALLOCATE, *arguments))
+
+    def free(self, pointer: Expr, device: Sequence[Expr] = _HOST) -> None:
+        self.run(tirx.call_extern("int32", FREE, *device, pointer))
 
     def view(self, pointer: Expr, shape: Sequence[Dim], dtype: str, name: str = "view") -> Buffer:
         """The memory at `pointer`, a handle or an address, as an array."""
@@ -187,6 +200,16 @@ class Builder:
     def run(self, call: Expr) -> None:
         self.emit(tirx.Evaluate(call))
 
+    def call(self, subroutine: Expr, arguments: Sequence[Expr]) -> Expr:
+        """Gives its status, for `pass_on_error`."""
+        return self.cell(
+            tvm.ir.Call(subroutine, list(arguments), ret_ty=tvm.ir.PrimType("int32"))
+        ).get()
+
+    def pass_on_error(self, status: Expr) -> None:
+        with self.if_(status < 0):
+            self.run(tirx.tvm_throw_last_error())
+
     def address(self, pointer: Expr) -> Expr:
         """A pointer as a uint64, on the host."""
         # Through a union, because TVM's bfloat16 pass fails on a reinterpreted pointer.
@@ -231,9 +254,9 @@ class Builder:
             self.store(parts, place.get(), self.address(digits.data) + start.get().astype("uint64"))
             place.add(2)
 
-    def _free(self, workspaces: Sequence[Sequence[Expr]]) -> None:
-        for device_and_pointer in reversed(workspaces):
-            self.run(tirx.call_extern("int32", "TVMBackendFreeWorkspace", *device_and_pointer))
+    def _free(self, workspaces: Sequence[_Workspace]) -> None:
+        for pointer, device in reversed(workspaces):
+            self.free(pointer, device)
 
     @contextmanager
     def _scope(self, wrap: Callable[[tirx.Stmt], tirx.Stmt]) -> Iterator[None]:
@@ -245,7 +268,3 @@ class Builder:
     def _close(self) -> tirx.Stmt:
         self._free(self._workspaces.pop())
         return tirx.stmt_seq(*(self._scopes.pop() or [0]))
-
-
-def _int32(value: int) -> Expr:
-    return const(value, "int32")

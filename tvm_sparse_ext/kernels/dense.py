@@ -24,10 +24,10 @@ from .primitives import Primitives
 from .stage import injective, opaque
 
 COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "sum": operator.add,
-    "mean": operator.add,
-    "sqrtn": operator.add,
-    "prod": operator.mul,
+    "sum": scalar.add,
+    "mean": scalar.add,
+    "sqrtn": scalar.add,
+    "prod": scalar.multiply,
     "max": scalar.maximum,
     "min": scalar.minimum,
     # SparseReduceMax forgets a NaN at the next element.

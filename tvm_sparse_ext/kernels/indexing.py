@@ -1,5 +1,6 @@
 """Injective stages that move elements without looking at them."""
 
+import functools
 from collections.abc import Sequence
 
 from tvm import te, tirx
@@ -18,8 +19,8 @@ from ..tir_utils import (
     ravel,
     same,
     select,
-    signed,
 )
+from .scalar import add, multiply
 from .stage import injective
 
 
@@ -121,11 +122,8 @@ def weighted_index(indices: te.Tensor, strides: Sequence[Dim]) -> te.Tensor:
     """For each row of coordinates, their sum weighted by `strides`. It may wrap."""
 
     def element(i: Expr) -> Expr:
-        terms = (
-            as_index(indices[i, axis]).astype("uint64") * as_expr(stride).astype("uint64")
-            for axis, stride in enumerate(strides)
-        )
-        return signed(sum(terms, const(0, "uint64")))
+        terms = (multiply(as_index(indices[i, a]), as_expr(n)) for a, n in enumerate(strides))
+        return functools.reduce(add, terms, const(0))
 
     return injective("weighted_index", indices.shape[:1], element)
 

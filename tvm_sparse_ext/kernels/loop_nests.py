@@ -8,7 +8,10 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from ..errors import OUT_OF_MEMORY
+from ..limits import DEFAULT_MEMORY_LIMIT
 from ..tir_utils import (
+    SCHEDULED,
     Buffer,
     Dim,
     Expr,
@@ -27,10 +30,9 @@ from ..tir_utils import (
 )
 from . import scalar
 from .cpu import Cpu
+from .memory import fits_in
 from .primitives import Primitives
 from .stage import primitives_for_target
-
-SCHEDULED = "tirx.is_scheduled"
 
 _LANES = 16  # partial results that a long reduction keeps side by side
 _TILE = 256
@@ -79,7 +81,7 @@ def _read_stage(statement: tirx.Stmt) -> _Stage | None:
     )
 
 
-def reschedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
+def reschedule(function: tirx.PrimFunc, memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tirx.PrimFunc:
     """Leaves a kernel that is written by hand, or scheduled already, as it is."""
     if not isinstance(function.body, s_tir.SBlockRealize):
         return function
@@ -91,7 +93,7 @@ def reschedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     if len(stages) < len(whole) or len({stage.output for stage in stages}) < len(stages):
         return function
     k = primitives_for_target()
-    _Writer(k, stages, set(function.params)).write()
+    _Writer(k, stages, set(function.params)).write(memory_limit)
     return kernel_with_body(function, k.finish()).with_attr(SCHEDULED, True)
 
 
@@ -150,15 +152,17 @@ class _Writer:
             own + sum(self._cost(self.inlined[x]) - 1 for x in inputs if x in self.inlined), 16
         )
 
-    def write(self) -> None:
+    def write(self, memory_limit: int) -> None:
         for stage in self.stages:
             output = stage.output
             if output in self.inlined:
                 continue
-            own = output in self.parameters
-            self.storage[output] = (
-                output if own else self.k.scratch(output.shape, str(output.dtype))
-            )
+            if output not in self.parameters:
+                self.k.require(
+                    fits_in(output.shape, str(output.dtype), memory_limit), OUT_OF_MEMORY
+                )
+                output = self.k.scratch(output.shape, str(output.dtype))
+            self.storage[stage.output] = output
             (self._reduce if stage.steps else self._map)(stage)
 
     def _evaluate(

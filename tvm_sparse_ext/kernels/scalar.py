@@ -16,8 +16,11 @@ from ..tir_utils import (
     equal,
     is_float,
     negate,
+    on_gpu,
+    same_bits,
     select,
     static,
+    wrapping,
 )
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {}
@@ -47,6 +50,39 @@ def widen(value: Expr) -> Expr:
 
 def is_nan(x: Expr) -> Expr:
     return tirx.isnan(widen(x)) if is_float(dtype_of(x)) else const(False, "bool")
+
+
+def _wrapping(function: Callable[..., Expr], *operands: Expr) -> Expr:
+    """Integer arithmetic as in TensorFlow. TVM and LLVM assume that theirs never overflows."""
+    dtype = dtype_of(operands[0])
+    unsigned = dtype if dtype.startswith("u") else f"u{dtype}"
+    result = function(*(same_bits(x, unsigned) for x in operands))
+    return same_bits(result if on_gpu() else wrapping(result, unsigned), dtype)
+
+
+@_listed
+def add(x: Expr, y: Expr) -> Expr:
+    return x + y if is_float(dtype_of(x)) else _wrapping(tirx.Add, x, y)
+
+
+@_listed
+def multiply(x: Expr, y: Expr) -> Expr:
+    return x * y if is_float(dtype_of(x)) else _wrapping(tirx.Mul, x, y)
+
+
+@_listed
+def negative(x: Expr) -> Expr:
+    return -x if is_float(dtype_of(x)) else add(~x, like(1, x))
+
+
+@_listed
+def subtract(x: Expr, y: Expr) -> Expr:
+    return x - y if is_float(dtype_of(x)) else ~add(~x, y)
+
+
+@_listed
+def absolute(x: Expr) -> Expr:
+    return tirx.abs(x) if is_float(dtype_of(x)) else select(x < like(0, x), negative(x), x)
 
 
 @_listed
@@ -96,7 +132,7 @@ def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
         y = tirx.reinterpret(dtype, y.astype(dtype[1:] if dtype[0] == "u" else f"u{dtype}"))
     negates = const(False, "bool") if dtype_of(x).startswith("u") else equal(y, like(-1, y))
     safe = select(any_of(equal(y, zero), negates), one, y)
-    return select(negates, zero - x, tirx.truncdiv(x, safe)), tirx.truncmod(x, safe)
+    return select(negates, negative(x), tirx.truncdiv(x, safe)), tirx.truncmod(x, safe)
 
 
 def _rounded_up(remainder: Expr, y: Expr) -> Expr:

@@ -1,19 +1,20 @@
-"""Reads strings inside kernels. A string is an int64 span, `start << 32 | length`, of bytes."""
+"""Reads strings inside kernels. Each is an int64 span of a vector of bytes."""
 
 from typing import NamedTuple
 
 from tvm import tirx
 
+from .. import strings
 from ..tir_utils import Buffer, Dim, Expr, all_of, as_expr, clamp, const, equal, minimum
 from .builder import Builder
 
 
 def span(start: Dim, length: Dim) -> Expr:
-    return as_expr(start) << 32 | length
+    return strings.span(as_expr(start), length)
 
 
 def span_length(value: Expr) -> Expr:
-    return value & const(0xFFFFFFFF)  # `&` would take a Python number for an int32
+    return strings.span_parts(value)[1]
 
 
 class String(NamedTuple):
@@ -25,7 +26,7 @@ class String(NamedTuple):
     def at(cls, k: Builder, data: Buffer, value: Expr) -> "String":
         """No span, however it was made, leads outside `data`."""
         value, size = k.let(value), data.shape[0]
-        start = k.let(clamp(value >> 32, 0, size))
+        start = k.let(clamp(strings.span_parts(value)[0], 0, size))
         return cls(data, start, k.let(minimum(span_length(value), size - start)))
 
     @property

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from tvm import te, tirx, topi
-from tvm.target import Target
 
-from ..tir_utils import Buffer, Dim, Expr, as_expr, tensor_buffer
+from ..tir_utils import Buffer, Dim, Expr, as_expr, on_gpu, tensor_buffer
 from .cpu import Cpu
 from .gpu import Gpu
 from .primitives import Primitives
@@ -21,12 +20,6 @@ def injective(name: str, shape: Sequence[Dim], element: Callable[..., Expr]) -> 
     """A stage that computes each element on its own, and so fuses with its neighbours."""
     dims = [as_expr(dim) for dim in shape]
     return te.compute(dims, lambda *i: element(*i), name=name, tag=topi.tag.INJECTIVE)
-
-
-def on_gpu() -> bool:
-    """As in TOPI, kernels are written for the current target, and for a CPU without one."""
-    target = Target.current(allow_none=True)
-    return target is not None and "gpu" in target.keys
 
 
 def primitives_for_target(node: str = "") -> Primitives:

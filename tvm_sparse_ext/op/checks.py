@@ -7,7 +7,7 @@ from tvm import relax, te
 
 from ..kernels import checks as kernels
 from ..kernels.messages import Requirement, split_message
-from ..relax_utils import read_sizes, tensor_type
+from ..relax_utils import GET_ITEM, read_sizes, tensor_type
 from ..tir_utils import (
     Dim,
     Expr,
@@ -98,7 +98,7 @@ def _legalize_after(bb: relax.BlockBuilder, value: Expr, *earlier: Expr) -> Expr
     if isinstance(value.ty, relax.TensorType):
         earlier = (*earlier, bb.emit(relax.op.shape_of(value)))
     both = relax.Tuple([value, *earlier])
-    return relax.call_pure_packed("vm.builtin.tuple_getitem", both, const(0), ty_args=value.ty)
+    return relax.call_pure_packed(GET_ITEM, both, const(0), ty_args=value.ty)
 
 
 def check_requirements(requirements: Sequence[Requirement], node: str = "") -> relax.Call | None:

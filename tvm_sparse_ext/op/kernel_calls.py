@@ -9,9 +9,8 @@ import tvm
 from tvm import relax, te, topi
 from tvm.relax.utils import gen_call_tir_inputs
 
-from ..kernels.loop_nests import SCHEDULED, reschedule
-from ..kernels.stage import on_gpu
-from ..tir_utils import Expr, symbols_in
+from ..kernels.loop_nests import reschedule
+from ..tir_utils import SCHEDULED, Expr, on_gpu, symbols_in
 
 _INJECTIVE, _OPAQUE = 2, 8  # FuseOps' patterns
 _scheduled_later = ContextVar("scheduled_later", default=False)

@@ -11,7 +11,7 @@ import numpy as np
 import tvm_ffi
 
 from .. import strings
-from ..errors import Error, InvalidInputError, InvalidModelError
+from ..errors import OUT_OF_MEMORY, Error, InvalidInputError, InvalidModelError
 from ..signature import Signature, TensorSpec
 from . import artefact as artefacts
 from . import host, threads
@@ -166,9 +166,7 @@ class Model:
         except InvalidInputError as cause:
             return cause
         if "bad_alloc" in str(error) or "out of memory" in str(error):
-            return InvalidInputError(
-                "these inputs need a tensor over the model's memory limit, or the machine's"
-            )
+            return InvalidInputError(OUT_OF_MEMORY)
         return Error(f"the model failed: {str(error).strip()}")
 
 

@@ -5,8 +5,9 @@ from .forward_aliases import ForwardAliases
 from .fuse_lookups import FuseLookups
 from .fuse_one_hot import FuseOneHot
 from .group_lookups import GroupLookups
-from .lower_calls import BoundAllocations, DropOrdering
+from .lower_calls import BoundAllocations, DropOrdering, HideSubroutines
 from .merge_checks import MergeChecks
+from .merge_kernels import MergeKernels
 from .merge_shards import MergeShards
 from .pack_matmuls import PackMatmuls
 from .schedule_kernels import ScheduleKernels
@@ -20,7 +21,9 @@ __all__ = [
     "FuseLookups",
     "FuseOneHot",
     "GroupLookups",
+    "HideSubroutines",
     "MergeChecks",
+    "MergeKernels",
     "MergeShards",
     "PackMatmuls",
     "ScheduleKernels",

@@ -3,11 +3,13 @@
 import tvm
 from tvm import relax
 
+from ..kernels.memory import byte_count
+from ..limits import FoldingBudget
 from ..op.dense import REDUCE
 from ..op.indexing import BROADCAST, WINDOW
 from ..op.matmul import PACK_PANELS
-from ..relax_utils import is_constant, known_shape, variables_in
-from ..tir_utils import Expr
+from ..relax_utils import constants_in, is_constant, known_shape, shape_of, variables_in
+from ..tir_utils import Expr, dtype_of
 from . import matching
 from .rewriting import Block, block_pass
 
@@ -16,7 +18,7 @@ _STOCK_MOVES = ("reshape", "permute_dims", "concat")
 
 def FoldConstants() -> tvm.transform.Pass:
     """Like TVM's FoldConstant, but in one build for the whole function. It never stores a
-    broadcast, and leaves operators that can fail to run time.
+    broadcast, and leaves to run time operators that can fail and results far larger than the model.
 
     Before::
 
@@ -35,8 +37,15 @@ def _is_foldable(block: Block, value: Expr) -> bool:
     return ours or stock or matching.is_elementwise(value)
 
 
+def _size(tensor: Expr) -> int:
+    return int(byte_count(shape_of(tensor), dtype_of(tensor)))
+
+
 def _fold(block: Block) -> None:
     known: dict[Expr, relax.Binding] = {}
+    budget = FoldingBudget()
+    for constant in constants_in([binding.value for binding in block.bindings]):
+        budget.note_constant(_size(constant))
     for binding in block.bindings:
         value = binding.value
         shape = known_shape(value.ty) if isinstance(value.ty, relax.TensorType) else None
@@ -46,7 +55,9 @@ def _fold(block: Block) -> None:
             and isinstance(binding.var, relax.DataflowVar)
             and known.keys() >= set(variables_in(value))
         ):
-            if not isinstance(value, relax.Call) or _is_foldable(block, value):
+            if not isinstance(value, relax.Call) or (
+                _is_foldable(block, value) and budget.allows(_size(value))
+            ):
                 known[binding.var] = binding
     needed = [x for b in block.bindings if b.var not in known for x in variables_in(b.value)]
     wanted: dict[Expr, None] = {}

@@ -6,11 +6,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from ..limits import DEFAULT_MEMORY_LIMIT
 from ..op.checks import AFTER
 from ..relax_utils import map_calls, shape_expr
-from ..tir_utils import Expr, bit_length, const, maximum, select, static
-
-DEFAULT_MEMORY_LIMIT = 1 << 34
+from ..tir_utils import SUBROUTINE, Expr, bit_length, const, maximum, select, static
 
 _IMPOSSIBLE = 1 << 59
 _PAGE = 4096
@@ -58,3 +57,12 @@ def BoundAllocations(limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         )
 
     return _call_pass("BoundAllocations", rewrite)
+
+
+def HideSubroutines() -> tvm.transform.Pass:
+    """Undoes AttachGlobalSymbol for subroutines: turns `public steps()` into `private steps()`."""
+
+    def transform(function: Any, _mod: tvm.IRModule, _context: Any) -> Any:
+        return function.without_attr("global_symbol") if SUBROUTINE in function.attrs else function
+
+    return tvm.tirx.transform.prim_func_pass(transform, opt_level=0, name="HideSubroutines")

@@ -9,6 +9,7 @@ from tvm import relax
 from .. import op
 from ..op.checks import AFTER
 from ..relax_utils import (
+    GET_ITEM,
     constant_array,
     function_scope,
     is_constant,
@@ -37,9 +38,7 @@ def model_interface(
             return operand
         if operand not in reads:
             # This builtin gives a typed result without a check of its own; each kernel has one.
-            read = relax.call_pure_packed(
-                "vm.builtin.tuple_getitem", table, const(len(reads)), ty_args=operand.ty
-            )
+            read = relax.call_pure_packed(GET_ITEM, table, const(len(reads)), ty_args=operand.ty)
             reads[operand] = relax.VarBinding(relax.Var("weight", operand.ty), bb.normalize(read))
         return reads[operand].var
 

@@ -173,14 +173,7 @@ class Block:
         self._kept = []
 
     def definitions(self, bindings: Iterable[relax.Binding]) -> list[list[Expr]]:
-        """For each binding, its variable and the symbols that it is the first to name."""
-        seen = set(self._outside.defined)
-        defined = []
-        for binding in bindings:
-            named = symbols_in([binding.ty]) if isinstance(binding, relax.MatchCast) else []
-            defined.append([binding.var, *(symbol for symbol in named if symbol not in seen)])
-            seen.update(named)
-        return defined
+        return definitions(bindings, self._outside.defined)
 
     def _live(self, bindings: list[relax.Binding]) -> list[relax.Binding]:
         needed, live = set(self._outside.used), []
@@ -191,6 +184,16 @@ class Block:
                 live.append(binding)
                 needed.update(reads(binding))
         return live[::-1]
+
+
+def definitions(bindings: Iterable[relax.Binding], named: Iterable[Expr]) -> list[list[Expr]]:
+    """For each binding, its variable and the symbols that it is the first to name."""
+    seen, defined = set(named), []
+    for binding in bindings:
+        own = symbols_in([binding.ty]) if isinstance(binding, relax.MatchCast) else []
+        defined.append([binding.var, *(symbol for symbol in own if symbol not in seen)])
+        seen.update(own)
+    return defined
 
 
 def reads(binding: relax.Binding) -> list[Expr]:

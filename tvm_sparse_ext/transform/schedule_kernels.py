@@ -6,10 +6,11 @@ import tvm
 from tvm import tirx
 
 from ..kernels.loop_nests import reschedule
+from ..limits import DEFAULT_MEMORY_LIMIT
 from ..tir_utils import without_alignment
 
 
-def ScheduleKernels() -> tvm.transform.Pass:
+def ScheduleKernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
     """Threads and vectorises element-wise chains and reductions, for any sizes, with no tuning.
 
     Before::
@@ -26,6 +27,6 @@ def ScheduleKernels() -> tvm.transform.Pass:
     """
 
     def transform(function: tirx.PrimFunc, _mod: tvm.IRModule, _context: Any) -> tirx.PrimFunc:
-        return reschedule(without_alignment(function))
+        return reschedule(without_alignment(function), memory_limit)
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="ScheduleKernels")

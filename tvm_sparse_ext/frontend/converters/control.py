@@ -9,14 +9,25 @@ from tvm import relax
 from ...op.operands import expect
 from ..context import Context
 from ..registry import converter
+from ..string_values import as_spans, from_spans
 from ..values import Guard, Value
+from .shapes import fill
 
 _LONGEST_MESSAGE = 500
+_LARGEST_STORED_FILL = 4096
 
 
 @converter("Const", total=True)
-def const(_c: Context, *, value: Callable[[], np.ndarray]) -> Value:
-    return Value.of_array(value())
+def const(c: Context, *, value: Callable[[], np.ndarray]) -> Value:
+    array = value()
+    if array.size > _LARGEST_STORED_FILL and not any(array.strides):
+        shape, scalar = np.array(array.shape), np.array(array.flat[0], array.dtype)
+        if array.dtype != object:
+            return fill(c, Value.of_array(shape), Value.of_array(scalar))
+        data, span = as_spans(c, Value.of_array(scalar))
+        return from_spans(c, data, fill(c, Value.of_array(shape), span))
+    c.folding.note_constant(array.nbytes * any(array.strides))
+    return Value.of_array(array)
 
 
 @converter(

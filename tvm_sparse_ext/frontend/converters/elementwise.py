@@ -35,7 +35,13 @@ def _ours(function: str) -> Callable[..., Expr]:
     return functools.partial(op.elementwise, function=function)
 
 
+def _wrapping(stock: Callable[..., Expr], function: str) -> Callable[..., Expr]:
+    """Stock operators leave integer overflow undefined, and models hash with it."""
+    return lambda *xs: (stock if is_float(dtype_of(xs[0])) else _ours(function))(*xs)
+
+
 _not_equal = _ours("not_equal")
+_add, _multiply = _wrapping(R.add, "add"), _wrapping(R.multiply, "multiply")
 
 
 def _logical_not(x: Expr) -> Expr:
@@ -49,20 +55,20 @@ def _equal(x: Expr, y: Expr) -> Expr:
 
 # operator: (on tensors, on host scalars)
 _ARITHMETIC: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] = {
-    "Add": (R.add, operator.add),
-    "AddV2": (R.add, operator.add),
-    "Sub": (R.subtract, operator.sub),
-    "Mul": (R.multiply, operator.mul),
-    "Neg": (R.negative, operator.neg),
+    "Add": (_add, operator.add),
+    "AddV2": (_add, operator.add),
+    "Sub": (_wrapping(R.subtract, "subtract"), operator.sub),
+    "Mul": (_multiply, operator.mul),
+    "Neg": (_wrapping(R.negative, "negative"), operator.neg),
     "Maximum": (_ours("maximum"), maximum),
     "Minimum": (_ours("minimum"), minimum),
     "DivNoNan": (_ours("divide_no_nan"), None),
-    "Square": (lambda x: R.multiply(x, x), None),
+    "Square": (lambda x: _multiply(x, x), None),
     "Sqrt": (R.sqrt, None),
     "Rsqrt": (R.rsqrt, None),
     "Exp": (R.exp, None),
     "Log": (R.log, None),
-    "Abs": (R.abs, None),
+    "Abs": (_wrapping(R.abs, "absolute"), None),
     "Tanh": (R.tanh, None),
     "Sigmoid": (R.sigmoid, None),
     "Relu": (_ours("relu"), None),
@@ -238,8 +244,8 @@ def cast(c: Context, x: Value, *, DstT: str) -> Value:
         return x
     if "complex" in DstT or "string" in (DstT, x.dtype):
         raise UnsupportedOpError(f"from {x.dtype} to {DstT}")
-    if x.elements is not None and x.is_constant and not (is_float(x.dtype) and "int" in DstT):
-        return Value.of_array(x.elements.astype(DstT))
+    if x.is_constant and not (is_float(x.dtype) and "int" in DstT) and (arrays := c.to_copy(x)):
+        return Value.of_array(arrays[0].astype(DstT))
     if DstT == "bool":
         return compute(c, "NotEqual", x, c.scalar(0, x.dtype))
     if DstT in HOST_DTYPES and (folded := fold(c, functools.partial(_cast, c, DstT), DstT, x)):

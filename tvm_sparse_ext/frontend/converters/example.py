@@ -90,7 +90,7 @@ class _Records:
         )
         return [
             indices if self.lead else window(c, indices, [0, 1], [count, 1]),
-            from_spans(self.data, values) if feature.dtype == "string" else values,
+            from_spans(c, self.data, values) if feature.dtype == "string" else values,
             Value.of_elements([*self.lead, longest], "int64"),
         ]
 
@@ -107,7 +107,7 @@ class _Records:
         data, default = self.data, feature.default
         assert default is not None and feature.shape is not None
         if feature.dtype == "string":  # with the records first, their spans stay as they are
-            data, (_, default) = together(c, [from_spans(data, self.spans), default])
+            data, (_, default) = together(c, [from_spans(c, data, self.spans), default])
         width: Dim = feature.length
         shape: list[Dim] = list(feature.shape)
         allowed = [1] if feature.is_padded else [0, width]
@@ -125,7 +125,7 @@ class _Records:
         if feature.is_padded and feature.length > 1:
             rows = c.relabel(rows, [rows.shape[0], shape[0] * feature.length])
         values = c.reshape(rows, [*self.lead, *shape])
-        return from_spans(data, values) if feature.dtype == "string" else values
+        return from_spans(c, data, values) if feature.dtype == "string" else values
 
 
 @converter("ParseExampleV2", ranks={0: 1}, strings=True)

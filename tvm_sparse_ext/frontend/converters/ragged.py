@@ -7,7 +7,7 @@ import numpy as np
 from ... import op
 from ...op.checks import equal_shapes
 from ...op.operands import expect
-from ...tir_utils import Dim, as_expr, product, select
+from ...tir_utils import Dim, all_of, as_expr, describe, equal, product, select
 from ..context import Context
 from ..registry import converter
 from ..values import Value
@@ -123,7 +123,10 @@ def ragged_to_tensor(
             nested.append(partition)
     levels = _levels(c, nested, values)
     rank = len(levels) + values.rank
-    wanted = c.sizes(shape) if shape.rank else [-1] * rank
+    wanted = c.sizes(shape)
+    valid = (as_expr(n) >= -1 if shape.rank else equal(n, -1) for n in wanted)
+    c.require(all_of(*valid), ["the shape ", *describe(wanted), " is not valid"])
+    wanted = wanted if shape.rank else [-1] * rank
     expect(len(wanted) == rank, f"the shape must have {rank} sizes")
     natural = [
         lambda: levels[0].count,

@@ -124,7 +124,7 @@ def permute(c: Context, x: Value, axes: Sequence[int]) -> Value:
     expect(sorted(axes) == list(range(x.rank)), f"{axes} is not a permutation of {x.rank} axes")
     if list(axes) == sorted(axes):
         return x
-    if arrays := c.on_host(x):
+    if arrays := c.to_copy(x):
         return Value.of_elements(arrays[0].transpose(axes), x.dtype)
     return c.apply(relax.op.permute_dims, x, list(axes))
 
@@ -149,7 +149,7 @@ def concatenate(c: Context, values: Sequence[Value], axis: int) -> Value:
     values = [x for x in values if static(x.shape[axis]) != 0] or values[:1]
     if len(values) == 1:
         return values[0]
-    if arrays := c.on_host(*values):
+    if arrays := c.to_copy(*values):
         return Value.of_elements(np.concatenate(arrays, axis), values[0].dtype)
     return c.apply(relax.op.concat, values, axis)
 

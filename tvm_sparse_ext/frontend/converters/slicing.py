@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ... import op
 from ...op.checks import valid_shape
 from ...op.operands import expect
@@ -22,10 +20,10 @@ def window(
     if c.same_shape(sizes, x.shape) and all(stride == 1 for stride in strides):
         return x
     if all(isinstance(number, int) for number in [*begin, *sizes]) and (arrays := c.on_host(x)):
-        array = arrays[0]
-        for axis, (start, size, stride) in enumerate(zip(begin, sizes, strides, strict=True)):
-            array = array.take(start + stride * np.arange(size), axis)
-        return Value.of_elements(array, x.dtype)
+        starts = [slice(start, None, stride) for start, stride in zip(begin, strides, strict=True)]
+        part = Value.of_elements(arrays[0][tuple(starts)][tuple(map(slice, sizes))], x.dtype)
+        if c.to_copy(part):
+            return part
     return c.apply(op.window, x, begin, sizes, strides)
 
 

@@ -3,7 +3,7 @@
 from ... import op
 from ...op.checks import equal_shapes
 from ...op.operands import expect
-from ...tir_utils import Dim, all_of, any_of, describe, equal, product, select
+from ...tir_utils import Dim, all_of, any_of, as_expr, describe, equal, product, select
 from ..context import Context
 from ..registry import converter
 from ..values import Value
@@ -11,7 +11,7 @@ from .elementwise import cast, compute, divide, select_v2, with_number
 from .gather import flatten, gather, positions
 from .segment import bincount, flat_positions, scatter, segment_count
 from .shapes import permute
-from .sparse_structure import SPARSE_RANKS, column, reorder, sparse, vector
+from .sparse_structure import SPARSE_RANKS, column, reorder, require_in_bounds, sparse, vector
 
 
 @converter("SparseTensorDenseMatMul", sizes=[2], ranks={**SPARSE_RANKS, 3: 2})
@@ -97,6 +97,8 @@ def sparse_dense_cwise(
     fits = all_of(
         *(any_of(equal(n, 1), equal(n, size)) for n, size in zip(own, x.shape, strict=True))
     )
+    aligned = zip(dense.shape, x.shape[len(x.shape) - dense.rank :], strict=True)
+    fits = all_of(fits, *(as_expr(n) <= size for n, size in aligned))  # nor 1 to 0
     c.require(fits, ["cannot broadcast ", *describe(dense.shape), " to ", *describe(x.shape)])
     strides = [c.simplify(select(equal(n, 1), 0, product(own[a + 1 :]))) for a, n in enumerate(own)]
     places = c.apply(
@@ -157,7 +159,8 @@ def sparse_bincount(
     binary_output: bool = False,
 ) -> Value:
     x = sparse(c, indices, values, shape)
+    require_in_bounds(c, x)
     if len(x.shape) == 1:
         return bincount(c, x.values, None, [], size, weights, binary_output)
-    rows = flat_positions(c, c.reshape(column(c, x.indices, 0), [*x.values.shape, 1]), x.shape[:1])
+    rows = column(c, x.indices, 0)
     return bincount(c, x.values, rows, x.shape[:1], size, weights, binary_output)

@@ -8,7 +8,18 @@ from ... import op
 from ...errors import UnsupportedOpError
 from ...op.operands import expect
 from ...op.reshape import countable
-from ...tir_utils import Dim, all_of, as_expr, clamp, describe, equal, minimum, static
+from ...tir_utils import (
+    Dim,
+    all_of,
+    any_of,
+    as_expr,
+    clamp,
+    describe,
+    equal,
+    minimum,
+    product,
+    static,
+)
 from ..context import Context
 from ..registry import converter
 from ..values import Value
@@ -50,6 +61,10 @@ def sparse(c: Context, indices: Value, values: Value, shape: Value) -> Sparse:
     return Sparse(indices, c.with_shape(values, indices.shape[:1], "the values"), c.sizes(shape))
 
 
+def require_in_bounds(c: Context, x: Sparse) -> None:
+    c.tokens.append(c.tensor(c.apply(op.in_bounds, x.indices, x.shape, node=c.node)))
+
+
 def column(c: Context, indices: Value, axis: int) -> Value:
     return c.reshape(window(c, indices, [0, axis], [indices.shape[0], 1]), indices.shape[:1])
 
@@ -82,6 +97,8 @@ def sparse_concat(c: Context, *operands: Value, concat_dim: int) -> list[Value]:
             fits,
             ["cannot join the shapes ", *describe(parts[0].shape), " and ", *describe(part.shape)],
         )
+        has_room = any_of(equal(part.values.size, 0), as_expr(product(part.shape)) > 0)
+        c.require(has_room, ["there are entries in the empty shape ", *describe(part.shape)])
         offset = vector([size if a == axis else 0 for a, size in enumerate(shape)])
         shifted.append(compute(c, "AddV2", part.indices, offset))
         shape[axis] = c.simplify(shape[axis] + part.shape[axis])
@@ -123,13 +140,7 @@ def sparse_split(c: Context, axis: Value, *operands: Value, num_split: int) -> l
     size = x.shape[along]
     c.require(as_expr(size) >= num_split, ["cannot split a size of ", size, f" in {num_split}"])
     coordinates = column(c, x.indices, along)
-    c.tokens.append(
-        c.tensor(
-            c.apply(
-                op.in_bounds, c.reshape(coordinates, [*coordinates.shape, 1]), [size], node=c.node
-            )
-        )
-    )
+    require_in_bounds(c, x)
     starts = [i * (size // num_split) + minimum(i, size % num_split) for i in range(num_split + 1)]
     pieces = []
     for begin, end in itertools.pairwise(map(c.simplify, starts)):

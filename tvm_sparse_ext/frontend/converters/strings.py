@@ -34,7 +34,7 @@ def as_string(c: Context, x: Value, *, width: int = -1, fill: str = "") -> Value
     if x.dtype == "string":
         return x
     data, spans = c.apply(op.as_string, c.reshape(x, [c.name_size(x.size)]))
-    return from_spans(data, c.reshape(spans, x.shape))
+    return from_spans(c, data, c.reshape(spans, x.shape))
 
 
 @converter("SparseCross", strings=True)
@@ -127,4 +127,4 @@ def table_find(c: Context, table: _Table, keys: Value, default: Value) -> Value:
     if values.dtype != "string":
         return c.apply(op.pick, values, places, default)
     data, (values, default) = together(c, [values, default])
-    return from_spans(data, c.apply(op.pick, values, places, default))
+    return from_spans(c, data, c.apply(op.pick, values, places, default))

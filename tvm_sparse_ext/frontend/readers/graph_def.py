@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import InvalidModelError
+from ...limits import DEEPEST_CALL, MOST_NODES, Allowance, implied_elements
 from ..graph import Node, Tensor
-from .protobuf import attributes, output_arguments
-
-MOST_NODES = 1_000_000
-DEEPEST_CALL = 100
+from .protobuf import attributes, output_arguments, padded_elements
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 _CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -52,7 +50,9 @@ class GraphReader:
         self._constants = constants or {}
         self._queue: list[Callable[[], None]] = []
         self._scopes = [self._top]
-        self._made = 0
+        self._nodes, self._implied = Allowance(MOST_NODES, "nodes"), implied_elements()
+        self._inlined_sizes: dict[str, int] = {}
+        self._attributes: dict[tuple[str, str], dict[str, Any]] = {}
 
     def definition(self, name: str) -> Any:
         """The NodeDef behind a top-level tensor, or None."""
@@ -99,9 +99,7 @@ class GraphReader:
             self._queue.pop()()
 
     def _new_node(self, name: str, op: str) -> Node:
-        self._made += 1
-        if self._made > MOST_NODES:
-            raise InvalidModelError(f"the graph is over the limit of {MOST_NODES:,} nodes")
+        self._nodes.take(1)
         return Node(name, op)
 
     def _definition(self, scope: _Scope, name: str) -> Any:
@@ -155,9 +153,19 @@ class GraphReader:
         elif scope is self._top and node.name in self._constants:
             node.op, node.attrs = "Const", {"value": self._constants[node.name]}
         else:
-            node.inputs, node.attrs = self._operands(scope, definition), attributes(definition)
+            node.inputs = self._operands(scope, definition)
+            node.attrs = dict(self._attributes_of(scope, definition))
             if node.op in VARIABLE_OPS:
                 node.attrs["reason"] = "with no saved value (freeze the graph, or use a SavedModel)"
+
+    def _attributes_of(self, scope: _Scope, definition: Any) -> dict[str, Any]:
+        """Read once for all calls of a function, which so share their constants."""
+        key = scope.function.signature.name if scope.function else "", definition.name
+        if key not in self._attributes:
+            if definition.op == "Const":
+                self._implied.take(padded_elements(definition.attr["value"].tensor))
+            self._attributes[key] = attributes(definition)
+        return self._attributes[key]
 
     def _fill_call_result(self, scope: _Scope, definition: Any, result: Node, port: int) -> None:
         returned = []
@@ -174,23 +182,21 @@ class GraphReader:
         name = definition.name
         if name in scope.callees:
             return scope.callees[name]
-        operands = self._operands(scope, definition)
+        operands, functions = self._operands(scope, definition), self._callee_names(definition)
         if definition.op in _IF_OPS and operands:
             predicate = operands[0]
             pivot, *switches = (Node(name, "Switch", [x, predicate]) for x in operands)
             callees = [
                 self._open(
                     scope,
-                    definition.attr[branch].func.name,
+                    function,
                     [switch[side] for switch in switches],
                     Node(name, "Identity", [pivot[side]]),
                 )
-                for branch, side in (("then_branch", 1), ("else_branch", 0))
+                for function, side in zip(functions, (1, 0), strict=True)
             ]
         else:
-            is_call = definition.op in _CALL_OPS
-            function = definition.attr["f"].func.name if is_call else definition.op
-            callees = [self._open(scope, function, operands, scope.pivot)]
+            callees = [self._open(scope, functions[0], operands, scope.pivot)]
         scope.callees[name] = callees
         return callees
 
@@ -200,13 +206,28 @@ class GraphReader:
         function = self.functions.get(name)
         if function is None or len(function.signature.input_arg) != len(operands):
             raise InvalidModelError(f"the graph has no function {name!r} of {len(operands)} inputs")
-        if caller.depth >= DEEPEST_CALL:
-            raise InvalidModelError(f"calls to {name!r} nest deeper than {DEEPEST_CALL}")
+        Allowance(MOST_NODES, "nodes").take(self._inlined_size(name, caller.depth))
         names = (argument.name for argument in function.signature.input_arg)
         definitions = {node.name: node for node in function.node_def}
         arguments = dict(zip(names, operands, strict=True))
         self._scopes.append(_Scope(definitions, function, arguments, caller.depth + 1, pivot))
         return self._scopes[-1]
+
+    def _inlined_size(self, name: str, depth: int) -> int:
+        """Counted without inlining, since a few functions that call each other twice are huge."""
+        if depth >= DEEPEST_CALL:
+            raise InvalidModelError(f"calls to {name!r} nest deeper than {DEEPEST_CALL}")
+        if name not in self._inlined_sizes:
+            nodes = self.functions[name].node_def
+            callees = (x for node in nodes for x in self._callee_names(node) if x in self.functions)
+            inner = sum(self._inlined_size(callee, depth + 1) for callee in callees)
+            self._inlined_sizes[name] = len(nodes) + inner
+        return self._inlined_sizes[name]
+
+    def _callee_names(self, definition: Any) -> list[str]:
+        if definition.op in _IF_OPS:
+            return [definition.attr[branch].func.name for branch in ("then_branch", "else_branch")]
+        return [definition.attr["f"].func.name if definition.op in _CALL_OPS else definition.op]
 
 
 def _split(reference: str) -> tuple[str, int]:

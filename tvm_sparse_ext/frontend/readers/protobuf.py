@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,8 +11,6 @@ import numpy as np
 
 from ...errors import Error, InvalidModelError
 from .files import read_model_file
-
-_MOST_SPLAT_ELEMENTS = 2**31  # a constant may name one value and any shape
 
 
 def tensorflow(module: str = "") -> ModuleType:
@@ -63,11 +62,26 @@ def shape_list(shape: Any) -> list[int | None] | None:
     return None if shape.unknown_rank else [None if d.size < 0 else d.size for d in shape.dim]
 
 
+def _listed_values(tensor: Any) -> int:
+    return sum(len(items) for key, items in tensor.ListFields() if key.name.endswith("_val"))
+
+
+def padded_elements(tensor: Any) -> int:
+    """A constant may list some values, and leave the last to fill its shape."""
+    listed = _listed_values(tensor)
+    return math.prod(dim.size for dim in tensor.tensor_shape.dim) - listed if listed > 1 else 0
+
+
 def tensor_array(tensor: Any) -> np.ndarray:
-    shape = [dim.size for dim in tensor.tensor_shape.dim]
-    if not tensor.tensor_content and np.prod(shape, dtype=float) > _MOST_SPLAT_ELEMENTS:
-        raise InvalidModelError(f"a constant of shape {shape} is over the limit of 2^31 elements")
-    return tensorflow().make_ndarray(tensor)
+    """A constant that lists one value or none is a view of that value, whatever its shape."""
+    if tensor.tensor_content or _listed_values(tensor) > 1:
+        return tensorflow().make_ndarray(tensor)
+    scalar = type(tensor)()
+    scalar.CopyFrom(tensor)
+    scalar.ClearField("tensor_shape")
+    return np.broadcast_to(
+        tensorflow().make_ndarray(scalar), [dim.size for dim in tensor.tensor_shape.dim]
+    )
 
 
 def _attribute(value: Any) -> Any:

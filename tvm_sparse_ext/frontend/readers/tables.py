@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InvalidModelError, UnsupportedOpError
+from ...limits import implied_elements
 from ..graph import Node, Tensor, in_order, origin
 from .graph_def import GraphReader
 from .protobuf import tensorflow
@@ -20,11 +21,24 @@ _FROM_FILE = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 INITIALIZERS = (*_FROM_TENSORS, *_FROM_FILE)
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
+
+
+def _range(attrs: Mapping[str, Any], start: Any, limit: Any, delta: Any) -> np.ndarray:
+    implied_elements().take(len(range(int(start), int(limit), int(delta))))
+    return np.arange(start, limit, delta, dtype=attrs["Tidx"])
+
+
+def _constant(attrs: Mapping[str, Any]) -> np.ndarray:
+    array = attrs["value"]()
+    implied_elements().take(0 if any(array.strides) else array.size)
+    return array
+
+
 _EVALUATED: dict[str, Callable[..., Any]] = {
-    "Const": lambda attrs: attrs["value"](),
+    "Const": _constant,
     "Cast": lambda attrs, x: x.astype(attrs["DstT"]),
     "Size": lambda attrs, x: np.array(x.size, attrs["out_type"]),
-    "Range": lambda attrs, *bounds: np.arange(*bounds, dtype=attrs["Tidx"]),
+    "Range": _range,
     "ReadVariableOp": lambda _, x: x,
 }
 

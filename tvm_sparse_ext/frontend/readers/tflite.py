@@ -1,6 +1,7 @@
 """Reads TFLite models. Builtins become their TensorFlow twins, and Flex operators carry theirs."""
 
 import itertools
+import math
 import os
 import struct
 from pathlib import Path
@@ -14,6 +15,7 @@ from tvm import relax
 from tvm.relax.frontend.tflite import tflite_frontend as stock
 
 from ...errors import InvalidModelError, UnsupportedOpError
+from ...limits import implied_elements
 from ...relax_utils import tensor_spec
 from ...signature import ATTRIBUTE, Signature
 from ..graph import Graph, Node, Tensor, constant, placeholder
@@ -58,6 +60,7 @@ class _Reader:
         self.subgraph = model.Subgraphs(self.signature.SubgraphIndex() if self.signature else 0)
         self.specs = _items(self.subgraph, "Tensors")
         self.tensors: dict[int, Tensor] = {}
+        self._implied = implied_elements()
 
     def graph(self) -> Graph:
         inputs = {}
@@ -133,9 +136,9 @@ class _Reader:
             strings = [bytes(data[a:b]) for a, b in itertools.pairwise(ends)]
             return np.array(strings, object).reshape(_items(spec, "Shape"))
         if spec.Sparsity() is not None:
-            return stock.prepare_dense_matrix_from_sparse(spec, np.frombuffer(data, dtype), dtype)[
-                1
-            ]
+            stored = np.frombuffer(data, dtype)
+            self._implied.take(math.prod(_items(spec, "Shape")) - stored.size)
+            return stock.prepare_dense_matrix_from_sparse(spec, stored, dtype)[1]
         if dtype not in np.sctypeDict:
             raise UnsupportedOpError(f"the constant {self._name(index)!r} has the type {dtype}")
         return np.frombuffer(data, dtype).reshape(_items(spec, "Shape"))
