@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench peers
+.PHONY: demo test lint format bench peers memcheck
 
 demo: $(VENV)/.tensorflow
 	$(BIN)/python scripts/demo.py
@@ -27,6 +27,10 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_kernels.py
 	$(BIN)/python scripts/bench_scale.py
 	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg
+
+# Needs Valgrind and x86-64.
+memcheck: $(VENV)/.dev
+	$(BIN)/python scripts/check_memory.py
 
 # Optional. With these installed, `make bench` times TFLite Flex, ONNX Runtime and PyTorch too.
 peers:

@@ -43,8 +43,17 @@ class Bundle:
 
     def add_model(self, source, name=None):
         name = name or f"model{len(self.checks)}"
-        tse.compile(source, self.target).save(self.folder / "models" / name)
+        self.save_model(source, self.folder / "models" / name)
         return name
+
+    def save_model(self, source, path):
+        tse.compile(source, self.target).save(path)
+
+    def add_checks(self, names):
+        for name in names or [*CASES, *WORKLOADS]:
+            (self.add_case if name in CASES else self.add_workload)(name)
+        shutil.copy(Path(__file__).with_name("run_bundle.py"), self.folder)
+        (self.folder / "checks.json").write_text(json.dumps(self.checks))
 
     def add_arrays(self, arrays):
         names = {}
@@ -140,8 +149,6 @@ class Bundle:
             [sys.executable, "-m", "pip", "install", *options, "--target", site, *wanted],
             check=True,
         )
-        shutil.copy(Path(__file__).with_name("run_bundle.py"), self.folder)
-        (self.folder / "checks.json").write_text(json.dumps(self.checks))
 
 
 def main(arguments=None):
@@ -155,8 +162,7 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder:
         bundle = Bundle(Path(folder), options.target)
-        for name in options.only or [*CASES, *WORKLOADS]:
-            (bundle.add_case if name in CASES else bundle.add_workload)(name)
+        bundle.add_checks(options.only)
         bundle.add_timed_models()
         bundle.add_runtime(options.python)
         with tarfile.open(options.output, "w:xz", preset=2 if options.only else 6) as archive:

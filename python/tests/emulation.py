@@ -71,7 +71,7 @@ def serialized(function):
     tvm_ffi.structural_walk(function.body, (tirx.AllocBuffer, lambda x: registers.append(x.buffer)))
     on_stack = {x: tirx.decl_buffer(x.shape, x.dtype, x.name, layout=None) for x in registers}
     body = tvm_ffi.structural_map(substitute(function.body, on_stack), (tirx.AttrStmt, launch))
-    return function.with_body(wrapping(body))  # as in C
+    return function.with_body(wrapping(wrapping(body), "uint32"))  # as in C
 
 
 def for_cpu(mod):

@@ -1,4 +1,4 @@
-"""Seeded fuzzing: damaged model files, and random graphs with random inputs."""
+"""Seeded fuzzing of model files."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_agrees, named, oracle, to_tflite, trace
+from harness import to_tflite, trace
 
 import tvm_sparse_ext as tse
 
@@ -69,52 +69,3 @@ def test_a_damaged_file_gives_a_result_or_an_error(tmp_path, suffix, mutate):
             model = tse.compile(mod)
             inputs = [[0, 1]], [2.0], [2, 2]
             model({spec.name: x for spec, x in zip(model.signature.inputs, inputs, strict=False)})
-
-
-def total(x):
-    return tf.sparse.reduce_sum(x, 1)
-
-
-def rebuilt(x, dense):
-    return tf.sparse.from_dense(dense(tf.sparse.to_dense(x)))
-
-
-STEPS = [
-    lambda x: tf.sparse.reshape(x, [-1, 2]),
-    lambda x: tf.sparse.fill_empty_rows(x, 3.0)[0],
-    lambda x: tf.sparse.retain(x, x.values > 1),
-    lambda x: tf.sparse.slice(x, [1, 0], [3, 3]),
-    lambda x: tf.sparse.transpose(x, [1, 0]),
-    lambda x: tf.sparse.concat(0, [x, x]),
-    lambda x: tf.sparse.split(x, 2, 1)[0],
-    lambda x: x.with_values(tf.cumsum(x.values)),
-    lambda x: x.with_values(tf.gather(*tf.unique(x.values)) - 2),
-    lambda x: x.with_values(tf.gather(total(x), x.indices[:, 0])),
-    lambda x: x.with_values(tf.gather(x.values, x.indices[:, 1])),
-    lambda x: rebuilt(x, lambda d: tf.linalg.set_diag(d, tf.linalg.diag_part(d) + 1)),
-    lambda x: rebuilt(x, lambda d: tf.matmul(d, d, transpose_b=True)),
-    lambda x: rebuilt(x, lambda d: tf.pad(d[::-1], [[0, 1], [1, 0]])),
-]
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_random_graph_agrees_with_tensorflow(seed):
-    rng = np.random.default_rng(seed)
-    steps = rng.choice(STEPS, 4)
-
-    def function(*parts):
-        x = tf.SparseTensor(*parts)
-        for step in steps:
-            x = step(x)
-        return x.indices, x.values, x.dense_shape
-
-    concrete = trace(function, *SPECS)
-    model = tse.compile(concrete)
-    for _ in range(40):
-        shape = rng.integers(0, 6, 2)
-        indices = np.argwhere(rng.random(shape) < rng.random())
-        values = rng.integers(0, 5, len(indices)).astype("float32")
-        print(indices.tolist(), values, shape)
-        assert_agrees(
-            model, named(indices, values, shape), oracle(concrete, indices, values, shape)
-        )

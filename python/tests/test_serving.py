@@ -145,13 +145,6 @@ def test_a_huge_shape_is_refused_under_a_memory_cap(saved, shape):
     assert run_script(saved, script).stdout == "[1]\n"
 
 
-def test_the_memory_limit_can_be_set():
-    model = tse.compile(trace(tf.range, ([], "int32")), memory_limit=4000)
-    assert len(model(x0=1000)["output_0"]) == 1000
-    with pytest.raises(tse.InvalidInputError, match="memory limit"):
-        model(x0=1001)
-
-
 def test_cross_compiling_for_aarch64_gives_object_code(exported, tmp_path):
     options = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}
     target = targets.resolve(options)

@@ -167,3 +167,23 @@ case(
     (normal(2, 3, 4), normal(2, 4, 5)),
     bad(normal(1, 3, 4), normal(2, 4, 5)),
 )
+
+
+def overflowing(x, y):
+    """What a compiler gets wrong if it takes it that integers never wrap."""
+    big = x.dtype.max // 3
+    results = [x * big % big, x * 4 // 4, x + 1 > x, x - 1 < x, x + y < x, (x + y) - y, x * 2 == 0]
+    results += [x * 6 % 3, tf.cast(x * y, tf.float64), tf.cast(tf.cast(x, tf.int8), x.dtype)]
+    if x.dtype.is_unsigned:
+        return results
+    pairs = tf.reshape(tf.abs(x), [-1, 2])
+    return [*results, -x < 0, tf.abs(x) < 0, tf.square(x) < 0, tf.reduce_sum(pairs, 1) < 0]
+
+
+def extremes(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([low, high, 0, 1, high // 2 + 3, high - 1, low + 1, 77] * 5, dtype)
+    return x, x[::-1].copy()
+
+
+case("integer overflow", overflowing, *map(extremes, ("int64", "int32", "uint64", "uint32")))

@@ -45,6 +45,8 @@ case(
     (sizes(2, 5), VALUES, f32(-1), SPLITS),
     (sizes(-1, -1), normal(0), f32(-1), i64([0])),
     (i64(-1), normal(5, 2), f32([8, 9]), SPLITS),
+    bad(sizes(-2, -1), VALUES, f32(-1), SPLITS),
+    bad(i64(3), normal(5, 2), f32([8, 9]), SPLITS),
 )
 case(
     "RaggedTensorToTensor/row ids",
@@ -106,5 +108,6 @@ case(
     ),
     (i64([[0, 0], [0, 1], [2, 0]]), i64([1, 1, 5]), sizes(3, 2)),
     bad(i64([[3, 0]]), i64([1]), sizes(3, 2)),
+    bad(i64([[0, 2]]), i64([1]), sizes(3, 2)),
     (fixed(i64([[0], [1]])), i64([2, 0]), sizes(3)),
 )

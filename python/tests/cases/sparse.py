@@ -57,6 +57,7 @@ case(
     (*NONE, *SOME),
     (*NONE, *NONE),
     bad(*SOME, *entries([], 3, 5)),
+    bad(*NONE, *SOME[:2], sizes(4, 0)),
 )
 case(
     "SparseSlice",
@@ -76,6 +77,7 @@ case(
     MIXED,
     NONE,
     bad(*entries([], 4, 2)),
+    bad(*SOME[:2], sizes(2, 5)),
 )
 
 
@@ -157,6 +159,7 @@ case(
     (*NONE, normal(1, 1)),
     (*MIXED, normal(5)),
     bad(*MIXED, normal(2, 5)),
+    bad(*entries([], 0, 5), normal(1, 1)),
     bad(*entries([[0, 5]], 4, 5), normal(4, 5)),
 )
 for axes in ([1], [-2, 0], []):

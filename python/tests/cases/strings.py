@@ -98,7 +98,7 @@ case(
     NO_WORDS,
     MANY,
 )
-case("LookupTableFindV2/integers", lambda x: NAMES[x], i64([[7, 0], [1, -(2**63)]]))
+case("LookupTableFindV2/integers", lambda x: NAMES[x], i64([[7, 0], [1, -(2**63)]]), i64([], 0, 2))
 
 
 def example(**features):
@@ -161,5 +161,6 @@ case(
     bad(text(example(label=[1], ids=[1.0]))),
     bad(text(example(label=[1], steps=[1, 2, 3]))),
 )
-case("ParseExampleV2/single", parse_single, fixed(np.array(RECORDS[0], object)))
-case("ParseExample", parse_v1, RECORDS)
+WHOLE, EMPTY, CUT_OFF = (fixed(np.array(x, object)) for x in (RECORDS[0], b"", RECORDS[0][:-1]))
+case("ParseExampleV2/single", parse_single, WHOLE, EMPTY, bad(CUT_OFF))
+case("ParseExample", parse_v1, RECORDS, RECORDS[:0], bad(text(example(pair=[1.0]))))
