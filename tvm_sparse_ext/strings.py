@@ -1,5 +1,6 @@
 """Arrays of strings as their bytes, and the offset at which each one ends: Arrow's layout."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,13 +24,13 @@ def span_parts(value: Any) -> tuple[Any, Any]:
 def pack(items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The ends and the bytes of `bytes`, or of `str` as UTF-8. Raises TypeError for all else."""
     try:
-        data = b"".join(items)
+        data = bytearray().join(items)  # writable, since DLPack is quicker for such an array
     except TypeError:
         if set(map(type, items)) == {str} and (text := "".join(items)).isascii():
-            data = text.encode()
+            data = bytearray(text, "ascii")
         else:
             items = list(map(_as_bytes, items))
-            data = b"".join(items)
+            data = bytearray().join(items)
     ends = np.add.accumulate(np.fromiter(map(len, items), np.int64, len(items)))
     if items and ends[-1] != len(data):
         raise TypeError("a buffer of other than bytes")
@@ -44,6 +45,7 @@ def _as_bytes(item: Any) -> bytes:
 
 def unpack(ends: np.ndarray, data: np.ndarray) -> np.ndarray:
     """An object array of `bytes`, as TensorFlow gives."""
-    stops = ends.ravel().tolist()
-    items = map(data.tobytes().__getitem__, map(slice, [0, *stops], stops))
+    lengths = ends.flatten()
+    lengths[1:] -= ends.ravel()[:-1]
+    items = map(io.BytesIO(data.data).read, lengths.tolist())
     return np.fromiter(items, object, ends.size).reshape(ends.shape)

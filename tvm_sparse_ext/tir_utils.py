@@ -181,6 +181,12 @@ def product_fits(left: Dim, right: Dim, most: int = 2**63 - 1) -> Expr:
     return as_expr(left).astype("uint64") <= allowed
 
 
+def contains(value: Expr, kind: type) -> bool:
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(value, (kind, found.append))
+    return bool(found)
+
+
 def loads_in(value: Expr) -> list[Expr]:
     loads: list[Expr] = []
     tvm_ffi.structural_walk(value, (tvm.ir.TensorLoad, loads.append))

@@ -33,7 +33,7 @@ from .primitives import Item, Job, JobKind, Primitives, Reduction
 CHUNKS = 64
 """Parallel work is cut into this many pieces whatever the thread count, so results never vary."""
 
-PARALLEL_WORK = 100_000
+PARALLEL_WORK = 40_000
 """Below this many element copies, one thread finishes before a second would have started."""
 
 _TILE_COLUMNS = 256  # accumulators that stay in registers or the nearest cache
@@ -373,7 +373,7 @@ class Cpu(Primitives):
         with self._column_tiles(reduction.width) as (first_column, columns):
             pieces = [
                 (first_column + start, size, self.local([static(size) or _TILE_COLUMNS], dtype))
-                for start, size in _vector_pieces(columns)
+                for start, size in vector_pieces(columns)
             ]
             entry.set(begin)
             with self.loop(first, end) as current:
@@ -429,7 +429,7 @@ class Cpu(Primitives):
             yield column
 
 
-def _vector_pieces(columns: Dim) -> list[tuple[int, Dim]]:
+def vector_pieces(columns: Dim) -> list[tuple[int, Dim]]:
     """Starts and sizes that cover a row. LLVM takes apart a vector that is not a power of two,
     so the last piece may overlap the one before."""
     total, start, pieces = static(columns), 0, []

@@ -29,7 +29,8 @@ from .builder import Builder
 from .memory import byte_count, fits_in
 
 _STACK_BYTES = 64  # tokens and sizes
-_PROBED_BYTES = 1 << 26
+_PROBED_BYTES, _HUGE_PAGES_BYTES = 1 << 26, 1 << 22
+_MADV_HUGEPAGE = 14
 
 
 def as_subroutine(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -63,6 +64,15 @@ def _size_places(kernel: tirx.PrimFunc) -> dict[Expr, tuple[int, int]]:
     }
 
 
+def _ask_for_huge_pages(k: Builder, address: Expr, size: Expr) -> None:
+    """As NumPy does. A system that does not know the advice ignores it."""
+    with k.if_(size >= _HUGE_PAGES_BYTES):
+        page = tirx.reinterpret("handle", (address | const(4095, "uint64")) + const(1, "uint64"))
+        k.run(
+            tirx.call_extern("int32", "madvise", page, size - 4096, const(_MADV_HUGEPAGE, "int32"))
+        )
+
+
 def allocator() -> tirx.PrimFunc:
     """A subroutine that sets `slot[0]` to the address of `size` bytes from TVM's pool."""
     k, slot, size = Builder(), pointer_variable("uint64"), symbol("size")
@@ -74,6 +84,7 @@ def allocator() -> tirx.PrimFunc:
         k.run(tirx.call_extern("void", "free", tirx.reinterpret("handle", slots[0])))
         k.store(slots, 0, 0)
     k.store(slots, 0, k.address(k.allocate(size)))
+    _ask_for_huge_pages(k, slots[0], size)
     return subroutine([slot, size], k.finish())
 
 
@@ -121,13 +132,14 @@ class Driver:
 
     def add_output(self, shape: Sequence[Dim], dtype: str) -> Expr:
         """The caller allocates it with `output_shape`."""
-        self._checked_bytes(shape, dtype)
+        size = self._checked_bytes(shape, dtype)
         own = [
             symbol("size") if static(size) is None else size
             for size in self.output_shape(shape, dtype)
         ]
         pointer = pointer_variable(dtype)
         self._outputs[pointer] = tensor_buffer(own, dtype, "output")
+        _ask_for_huge_pages(self._k, self._k.address(pointer), size)
         return pointer
 
     def output_shape(self, shape: Sequence[Dim], dtype: str) -> list[Dim]:

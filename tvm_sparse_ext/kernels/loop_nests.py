@@ -1,12 +1,13 @@
-"""Reads the loop nests of a TE kernel, and writes them again on the primitives."""
+"""Writes the stages of a TE kernel again, on the primitives."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from ..errors import OUT_OF_MEMORY
 from ..limits import DEFAULT_MEMORY_LIMIT
@@ -16,6 +17,7 @@ from ..tir_utils import (
     Dim,
     Expr,
     as_expr,
+    contains,
     dtype_of,
     is_float,
     kernel_with_body,
@@ -23,74 +25,27 @@ from ..tir_utils import (
     minimum,
     product,
     same,
-    same_shape,
     static,
     substitute,
+    symbol,
     symbols_in,
 )
 from . import scalar
-from .cpu import Cpu
+from .cpu import Cpu, vector_pieces
 from .memory import fits_in
 from .primitives import Primitives
 from .stage import primitives_for_target
+from .stage_reader import Stage, combiner_of, read_stages
 
 _LANES = 16  # partial results that a long reduction keeps side by side
 _TILE = 256
-_REDUCTION_AXIS = 2
-
-
-@dataclass(eq=False)
-class _Stage:
-    """`output[axes] = value`, or with `steps` a reduction whose value reads `output[axes]`."""
-
-    output: Buffer
-    axes: list[Expr]
-    value: Expr
-    steps: dict[Expr, Dim]
-    initial: Expr | None
-
-    @property
-    def size(self) -> Dim:
-        return product([*self.output.shape, *self.steps.values()])
-
-
-def _read_stage(statement: tirx.Stmt) -> _Stage | None:
-    while isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.SERIAL:
-        statement = statement.body
-    if not isinstance(statement, s_tir.SBlockRealize) or static(statement.predicate) != 1:
-        return None
-    block, store = statement.block, statement.block.body
-    if not isinstance(store, tirx.BufferStore) or any(
-        static(v.dom.min) != 0 for v in block.iter_vars
-    ):
-        return None
-    spatial = {v.var: v.dom.extent for v in block.iter_vars if v.iter_type != _REDUCTION_AXIS}
-    steps = {v.var: v.dom.extent for v in block.iter_vars if v.iter_type == _REDUCTION_AXIS}
-    axes = [i if isinstance(i, tirx.Var) else tirx.Var("unit", "int64") for i in store.indices]
-    if not same_shape([spatial.get(axis, 1) for axis in axes], store.buffer.shape):
-        return None
-    if bool(steps) != isinstance(block.init, tirx.BufferStore):
-        return None
-    unused = {v: tirx.const(0, dtype_of(v)) for v in spatial if v not in set(axes)}
-    return _Stage(
-        store.buffer,
-        axes,
-        substitute(store.value, unused),
-        steps,
-        block.init.value if steps else None,
-    )
+_VECTOR_ROWS = range(8, 65)
 
 
 def reschedule(function: tirx.PrimFunc, memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tirx.PrimFunc:
     """Leaves a kernel that is written by hand, or scheduled already, as it is."""
-    if not isinstance(function.body, s_tir.SBlockRealize):
-        return function
-    root = function.body.block
-    whole = (
-        [function.body] if isinstance(root.body, tirx.BufferStore) else tirx.stmt_list(root.body)
-    )
-    stages = [stage for statement in whole if (stage := _read_stage(statement))]
-    if len(stages) < len(whole) or len({stage.output for stage in stages}) < len(stages):
+    stages = read_stages(function)
+    if stages is None:
         return function
     k = primitives_for_target()
     _Writer(k, stages, set(function.params)).write(memory_limit)
@@ -105,10 +60,17 @@ def _calls(value: Expr) -> list[str]:
     return names
 
 
+class _Lane(NamedTuple):
+    """A variable that stands for each of the `width` places of a vector."""
+
+    index: Expr
+    width: int
+
+
 class _Writer:
-    def __init__(self, k: Primitives, stages: list[_Stage], parameters: set[Buffer]) -> None:
+    def __init__(self, k: Primitives, stages: list[Stage], parameters: set[Buffer]) -> None:
         self.k, self.stages, self.parameters = k, stages, parameters
-        self.inlined: dict[Buffer, _Stage] = {}
+        self.inlined: dict[Buffer, Stage] = {}
         self.storage: dict[Buffer, Buffer] = {}
         for stage in reversed(stages):
             if (
@@ -118,7 +80,7 @@ class _Writer:
             ):
                 self.inlined[stage.output] = stage
 
-    def _final_readers(self, stage: _Stage) -> list[tuple[_Stage, _Stage]]:
+    def _final_readers(self, stage: Stage) -> list[tuple[Stage, Stage]]:
         """Each stage that reads this one, with the stored stage that it is computed in."""
         readers = [
             s
@@ -135,7 +97,7 @@ class _Writer:
             )
         ]
 
-    def _is_cheap_to_inline(self, stage: _Stage) -> bool:
+    def _is_cheap_to_inline(self, stage: Stage) -> bool:
         readers = self._final_readers(stage)
         # Inlined values are computed ahead of their reader, and a guarded read may be out of range.
         if any("if_then_else" in _calls(reader.value) for reader, _ in readers):
@@ -144,7 +106,7 @@ class _Writer:
         computed_once = len(finals) == 1 and same(finals.pop().size, stage.size)
         return computed_once or not _calls(stage.value)
 
-    def _cost(self, stage: _Stage) -> int:
+    def _cost(self, stage: Stage) -> int:
         """In element copies, roughly."""
         inputs = {load.source for load in loads_in(stage.value)}
         own = 1 + 2 * len(_calls(stage.value))
@@ -165,30 +127,48 @@ class _Writer:
             self.storage[stage.output] = output
             (self._reduce if stage.steps else self._map)(stage)
 
+    def _keep(self, value: Expr, lane: _Lane | None) -> Expr:
+        """Computes a value now, and gives what stands for it."""
+        if lane is not None and lane.index in set(symbols_in([value])):
+            vector = self.k.local([lane.width], dtype_of(value))
+            self._store_lanes(vector, [lane.index], value, lane)
+            return vector[lane.index]
+        # TVM's integer analysis follows a `let` into floats, and fails there.
+        return self.k.cell(value).get() if is_float(dtype_of(value)) else self.k.let(value)
+
+    def _store_lanes(self, output: Buffer, index: Sequence[Dim], value: Expr, lane: _Lane) -> None:
+        # A loop for each statement, since TVM cannot vectorise one that names a value.
+        assert isinstance(self.k, Cpu)
+        with self.k.lanes(lane.width) as own:
+            *places, value = substitute([*map(as_expr, index), value], {lane.index: own})
+            self.k.store(output, places, value)
+
     def _evaluate(
         self,
-        stage: _Stage,
-        values: dict[Expr, Expr],
-        known: list[tuple[Expr, Expr]],
+        stage: Stage,
+        index: Sequence[Dim],
         total: Expr = None,
+        lane: _Lane | None = None,
+        known: list[tuple[Expr, Expr]] | None = None,
     ) -> Expr:
-        """The stage's value at `values`. `total` stands for its own output in a reduction."""
+        """The stage's value at `index`, for its axes and then its steps. `total` stands for its
+        own output in a reduction."""
+        known = [] if known is None else known
 
         def load(read: Expr) -> Expr:
             if read.source.same_as(stage.output):
                 return total
             producer = self.inlined.get(read.source)
             if producer is None:
-                return tirx.BufferLoad(
+                stored = tirx.BufferLoad(
                     self.storage.get(read.source, read.source), list(read.indices)
                 )
+                # TVM would turn a `Select` of loads into a branch.
+                return self._keep(stored, lane) if selects and not guarded else stored
             earlier = next((v for r, v in known if tvm_ffi.structural_equal(r, read)), None)
             if earlier is None:
-                index = dict(zip(producer.axes, read.indices, strict=True))
-                value = self._evaluate(producer, index, known)
-                # TVM's integer analysis follows a `let` into floats, and fails there.
-                earlier = (
-                    self.k.cell(value).get() if is_float(dtype_of(value)) else self.k.let(value)
+                earlier = self._keep(
+                    self._evaluate(producer, read.indices, None, lane, known), lane
                 )
                 known.append((read, earlier))
             return earlier
@@ -197,110 +177,128 @@ class _Writer:
             form = scalar.VECTOR_FORMS.get(made.op.name.rpartition(".")[2])
             if form is None or dtype_of(made) != "float32":
                 return made
-            return form(made.args[0] if guarded else self.k.let(made.args[0]))
+            return form(made.args[0] if guarded else self._keep(made.args[0], lane))
 
         guarded = "if_then_else" in _calls(stage.value)
-        typed = {
-            variable: as_expr(value).astype(dtype_of(variable))
-            for variable, value in values.items()
-        }
-        located = substitute(stage.value, typed)
+        selects = contains(stage.value, tirx.Select)
+        places = zip([*stage.axes, *stage.steps], index, strict=True)
+        located = substitute(stage.value, {x: as_expr(i).astype(dtype_of(x)) for x, i in places})
         return tvm_ffi.structural_map(located, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call)])
 
-    def _map(self, stage: _Stage) -> None:
-        def body(*index: Expr) -> None:
-            value = self._evaluate(stage, dict(zip(stage.axes, index, strict=True)), [])
-            self.k.store(self.storage[stage.output], index, value)
+    def _has_vectors(self, stage: Stage) -> bool:
+        """Whether to write vectors, and not leave that to LLVM. It unrolls a short row of static
+        length and then gathers columns, and it may not reorder a floating-point reduction."""
+        return isinstance(self.k, Cpu) and str(stage.output.dtype) in ("float32", "float64")
 
-        self.k.map(stage.output.shape, body, self._cost(stage))
+    def _row_pieces(self, stage: Stage) -> list[tuple[int, _Lane]]:
+        """The starts and the lanes of vectors that cover a row, if the stage suits them."""
+        width = static(stage.output.shape[-1]) if stage.axes else None
+        if not self._has_vectors(stage) or width not in _VECTOR_ROWS:
+            return []
+        return [(start, _Lane(symbol("lane"), int(size))) for start, size in vector_pieces(width)]
 
-    def _reduce(self, stage: _Stage) -> None:
+    def _map(self, stage: Stage) -> None:
+        output, shape, pieces = (
+            self.storage[stage.output],
+            stage.output.shape,
+            self._row_pieces(stage),
+        )
+
+        def element(*index: Expr) -> None:
+            self.k.store(output, index, self._evaluate(stage, index))
+
+        def row(*outer: Expr) -> None:
+            for start, lane in pieces:
+                index = [*outer, start + lane.index]
+                self._store_lanes(output, index, self._evaluate(stage, index, lane=lane), lane)
+
+        if pieces:
+            self.k.map(shape[:-1], row, self._cost(stage) * shape[-1])
+        else:
+            self.k.map(shape, element, self._cost(stage))
+
+    def _reduce(self, stage: Stage) -> None:
         k, shape = self.k, list(stage.output.shape)
         cost = product(stage.steps.values()) * self._cost(stage)
         last_step, length = list(stage.steps.items())[-1]
         along_rows = self._is_contiguous(stage, last_step)
-
-        def fold(index: Sequence[Expr], steps: Sequence[Expr], total: Expr) -> Expr:
-            values = dict(zip([*stage.axes, *stage.steps], [*index, *steps], strict=True))
-            return self._evaluate(stage, values, [], total)
-
-        def each_step(extents: Sequence[Dim], body: Callable[[list[Expr]], None]) -> None:
-            with ExitStack() as loops:
-                body([loops.enter_context(k.loop(0, extent)) for extent in extents])
-
-        def one_by_one(*index: Expr) -> None:
-            total = k.cell(stage.initial)
-            each_step(list(stage.steps.values()), lambda s: total.set(fold(index, s, total.get())))
-            k.store(self.storage[stage.output], index, total.get())
-
-        def in_lanes(*index: Expr) -> None:
-            # LLVM may not reorder a floating-point reduction itself.
-            lanes, total = k.local([_LANES], dtype_of(stage.initial)), k.cell(stage.initial)
-            with k.loop(0, _LANES) as lane:
-                k.store(lanes, lane, stage.initial)
-
-            def row(outer: list[Expr]) -> None:
-                with k.loop(0, length // _LANES) as group, k.loop(0, _LANES) as lane:
-                    k.store(
-                        lanes,
-                        lane,
-                        fold(index, [*outer, group * _LANES + lane], k.let(lanes[lane])),
-                    )
-                with k.loop(length // _LANES * _LANES, length) as step:
-                    total.set(fold(index, [*outer, step], total.get()))
-
-            each_step(list(stage.steps.values())[:-1], row)
-            with k.loop(0, _LANES) as lane:
-                assert combine is not None
-                total.set(combine(total.get(), k.let(lanes[lane])))
-            k.store(self.storage[stage.output], index, total.get())
-
-        def in_tiles(*index: Expr) -> None:
-            first = index[-1] * _TILE
-            count = minimum(shape[-1] - first, _TILE)
-            totals = k.local([_TILE], dtype_of(stage.initial))
-
-            def row(steps: list[Expr]) -> None:
-                with k.loop(0, count) as c:
-                    k.store(totals, c, fold([*index[:-1], first + c], steps, k.let(totals[c])))
-
-            with k.loop(0, count) as c:
-                k.store(totals, c, stage.initial)
-            each_step(list(stage.steps.values()), row)
-            with k.loop(0, count) as c:
-                k.store(self.storage[stage.output], [*index[:-1], first + c], totals[c])
-
-        combine = _combiner(stage)
-        if not isinstance(k, Cpu):
-            k.map(shape, one_by_one, cost)
-        elif along_rows and combine and (static(length) or 4 * _LANES) >= 4 * _LANES:
-            k.map(shape, in_lanes, cost)
-        elif not along_rows and shape and (static(shape[-1]) or _LANES) >= 4:
-            tiles = (shape[-1] + _TILE - 1) // _TILE
-            k.map([*shape[:-1], tiles], in_tiles, cost * minimum(shape[-1], _TILE))
+        is_long = (static(length) or _LANES) >= _VECTOR_ROWS.start
+        if along_rows and is_long and self._has_vectors(stage) and combiner_of(stage):
+            k.map(shape, functools.partial(self._reduce_in_lanes, stage), cost)
+        elif not along_rows and self._row_pieces(stage):
+            k.map(shape[:-1], functools.partial(self._reduce_rows, stage), cost * shape[-1])
+        elif isinstance(k, Cpu) and not along_rows and shape and (static(shape[-1]) or _LANES) >= 4:
+            tiles = [*shape[:-1], (shape[-1] + _TILE - 1) // _TILE]
+            k.map(
+                tiles, functools.partial(self._reduce_tile, stage), cost * minimum(shape[-1], _TILE)
+            )
         else:
-            k.map(shape, one_by_one, cost)
+            k.map(shape, functools.partial(self._reduce_element, stage), cost)
 
-    def _is_contiguous(self, stage: _Stage, step: Expr) -> bool:
+    @contextmanager
+    def _loops(self, extents: Iterable[Dim]) -> Iterator[list[Expr]]:
+        with ExitStack() as loops:
+            yield [loops.enter_context(self.k.loop(0, extent)) for extent in extents]
+
+    def _reduce_element(self, stage: Stage, *index: Expr) -> None:
+        total = self.k.cell(stage.initial)
+        with self._loops(stage.steps.values()) as steps:
+            total.set(self._evaluate(stage, [*index, *steps], total.get()))
+        self.k.store(self.storage[stage.output], index, total.get())
+
+    def _accumulator(self, stage: Stage, lane: _Lane) -> Buffer:
+        totals = self.k.local([lane.width], dtype_of(stage.initial))
+        self._store_lanes(totals, [lane.index], stage.initial, lane)
+        return totals
+
+    def _accumulate(self, stage: Stage, totals: Buffer, index: Sequence[Dim], lane: _Lane) -> None:
+        value = self._evaluate(stage, index, totals[lane.index], lane)
+        self._store_lanes(totals, [lane.index], value, lane)
+
+    def _reduce_in_lanes(self, stage: Stage, *index: Expr) -> None:
+        """One element, from partial results side by side."""
+        k, combine, (*outer, length) = self.k, combiner_of(stage), stage.steps.values()
+        assert combine is not None
+        width = min(_LANES, 1 << (static(length) or _LANES).bit_length() - 1)
+        lane = _Lane(symbol("lane"), width)
+        totals, rest = self._accumulator(stage, lane), k.cell(stage.initial)
+        with self._loops(outer) as steps:
+            with k.loop(0, length // width) as group:
+                self._accumulate(stage, totals, [*index, *steps, group * width + lane.index], lane)
+            with k.loop(length // width * width, length) as step:
+                rest.set(self._evaluate(stage, [*index, *steps, step], rest.get()))
+        while lane.width > 1:
+            lane = _Lane(lane.index, lane.width // 2)
+            totals = self._keep(
+                combine(totals[lane.index], totals[lane.index + lane.width]), lane
+            ).source
+        k.store(self.storage[stage.output], index, combine(rest.get(), self._keep(totals[0], None)))
+
+    def _reduce_rows(self, stage: Stage, *outer: Expr) -> None:
+        """A short row of elements."""
+        pieces = [
+            (start, lane, self._accumulator(stage, lane)) for start, lane in self._row_pieces(stage)
+        ]
+        with self._loops(stage.steps.values()) as steps:
+            for start, lane, totals in pieces:
+                self._accumulate(stage, totals, [*outer, start + lane.index, *steps], lane)
+        for start, lane, totals in pieces:
+            index = [*outer, start + lane.index]
+            self._store_lanes(self.storage[stage.output], index, totals[lane.index], lane)
+
+    def _reduce_tile(self, stage: Stage, *index: Expr) -> None:
+        """A stretch of a row of any length."""
+        k, outer, first = self.k, index[:-1], index[-1] * _TILE
+        count = minimum(stage.output.shape[-1] - first, _TILE)
+        totals = k.local([_TILE], dtype_of(stage.initial))
+        with k.loop(0, count) as c:
+            k.store(totals, c, stage.initial)
+        with self._loops(stage.steps.values()) as steps, k.loop(0, count) as c:
+            k.store(totals, c, self._evaluate(stage, [*outer, first + c, *steps], k.let(totals[c])))
+        with k.loop(0, count) as c:
+            k.store(self.storage[stage.output], [*outer, first + c], totals[c])
+
+    def _is_contiguous(self, stage: Stage, step: Expr) -> bool:
         """Whether the reduction runs along the last axis of all that it reads along."""
         reads = [x for x in loads_in(stage.value) if step in set(symbols_in(x.indices))]
         return all(step in set(symbols_in(x.indices[-1:])) for x in reads)
-
-
-def _combiner(stage: _Stage) -> Callable[[Expr, Expr], Expr] | None:
-    """How two partial results combine, if the stage is `total = f(total, term)`."""
-    reads = [x for x in loads_in(stage.value) if not x.source.same_as(stage.output)]
-    if isinstance(stage.value, tirx.Add | tirx.Mul | tirx.Max | tirx.Min):
-        first = stage.value.a
-        is_total = isinstance(first, tvm.ir.TensorLoad) and first.source.same_as(stage.output)
-        return type(stage.value) if is_total else None
-    if not all(tvm_ffi.structural_equal(x, reads[0]) for x in reads):
-        return None
-
-    def combine(total: Expr, term: Expr) -> Expr:
-        def load(read: Expr) -> Expr:
-            return total if read.source.same_as(stage.output) else term
-
-        return tvm_ffi.structural_map(stage.value, (tvm.ir.TensorLoad, load))
-
-    return combine if reads and dtype_of(reads[0]) == dtype_of(stage.value) else None

@@ -49,7 +49,12 @@ def widen(value: Expr) -> Expr:
 
 
 def is_nan(x: Expr) -> Expr:
-    return tirx.isnan(widen(x)) if is_float(dtype_of(x)) else const(False, "bool")
+    if not is_float(dtype_of(x)):
+        return const(False, "bool")
+    # By its bits, since TVM takes apart a vector for `isnan`.
+    bits = tvm.DataType(working_dtype(dtype_of(x))).bits
+    magnitude = tirx.reinterpret(f"int{bits}", tirx.abs(widen(x)))
+    return magnitude > like(0x7F8 << 20 if bits == 32 else 0x7FF << 52, magnitude)
 
 
 def _wrapping(function: Callable[..., Expr], *operands: Expr) -> Expr:
@@ -214,7 +219,7 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a multiple of the first is 
 def exp(x: Expr) -> Expr:
     """exp of a float32 in arithmetic alone, so that loops vectorise. Within 2 ulp."""
     bounded = minimum(maximum(x, like(-104, x)), like(89, x))
-    power = tirx.nearbyint(select(is_nan(x), like(0, x), bounded) * math.log2(math.e))
+    power = tirx.floor(select(is_nan(x), like(0, x), bounded) * math.log2(math.e) + 0.5)
     rest = bounded - power * _LN2_HIGH - power * _LN2_LOW
     series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     # In two factors, since 2^power alone overflows or underflows before the result does.

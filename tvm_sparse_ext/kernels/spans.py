@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from tvm import tirx
-
 from .. import strings
-from ..tir_utils import Buffer, Dim, Expr, all_of, as_expr, clamp, const, equal, minimum
+from ..tir_utils import Buffer, Dim, Expr, all_of, as_expr, clamp, const, equal, minimum, select
 from .builder import Builder
 
 
@@ -46,8 +44,12 @@ def read_word(data: Buffer, position: Expr, size: int) -> Expr:
 
 
 def are_equal(k: Builder, left: String, right: String) -> Expr:
-    same_length = k.let(equal(left.length, right.length))
-    difference = k.cell(const(0, "uint8"))
-    with k.if_(same_length), k.loop(0, left.length) as i:
-        difference.set(difference.peek() | left.data[left.start + i] ^ right.data[right.start + i])
-    return k.let(all_of(same_length, equal(difference.get(), tirx.const(0, "uint8"))))
+    same_length, length = k.let(equal(left.length, right.length)), left.length
+    difference, offset = k.cell(const(0, "uint64")), k.cell(0)
+    for size, applies in ((1, length < 8), (8, length >= 8)):
+        # Not a counted loop, which LLVM would prepare for long strings.
+        with k.if_(all_of(same_length, applies)), k.while_(offset.peek() < length):
+            at = k.let(minimum(offset.get(), length - size))
+            difference.set(difference.get() | left.word(at, size) ^ right.word(at, size))
+            offset.set(select(equal(difference.get(), const(0, "uint64")), at + size, length))
+    return k.let(all_of(same_length, equal(difference.get(), const(0, "uint64"))))

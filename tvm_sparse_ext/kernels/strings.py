@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from ..strings import MOST_BYTES
-from ..tir_utils import Buffer, Dim, Expr, any_of, const, maximum, product, select, signed
+from ..tir_utils import Buffer, Dim, Expr, any_of, const, maximum, outside, product, select, signed
 from .farmhash import Hasher
 from .primitives import Primitives
 from .spans import String, are_equal, span, span_length
@@ -123,16 +123,16 @@ def cross_counts(rows: Sequence[te.Tensor], batch: Dim) -> list[te.Tensor]:
 
     def body(k: Primitives, *buffers: Buffer) -> None:
         *features, starts, counts = buffers
-        usable = []
-        for own in features:  # TensorFlow ignores all from the first row that is out of order
-            usable += k.find(
-                own.shape[0],
-                lambda i, own=own: own[i] < maximum(own[maximum(i - 1, 0)], 0),  # type: ignore[misc]
-            )
+        own_starts = k.scratch([batch + 1], "int64")
 
-        def locate(row: Expr) -> None:
-            for place, (own, count) in enumerate(zip(features, usable, strict=True)):
-                k.store(starts, [place, row], k.lower_bound(count, own.__getitem__, row))
+        def locate(place: int, own: Buffer) -> None:
+            # TensorFlow ignores all from the first row that is out of order.
+            [usable] = k.find(
+                own.shape[0],
+                lambda i: any_of(outside(own[i], batch), own[i] < own[maximum(i - 1, 0)]),
+            )
+            k.segment_starts(usable, own.__getitem__, batch, own_starts)
+            k.map([batch + 1], lambda row: k.store(starts, [place, row], own_starts[row]))
 
         def combinations(row: Expr) -> Expr:
             count = const(1)
@@ -141,7 +141,8 @@ def cross_counts(rows: Sequence[te.Tensor], batch: Dim) -> list[te.Tensor]:
                 count = k.let(tirx.min(count * length, const(2**31)))
             return count
 
-        k.map([batch + 1], locate, HASH_COST)
+        for place, own in enumerate(features):
+            locate(place, own)
         _each(k, counts, combinations, len(features))
 
     outputs = [([len(rows), batch + 1], "int64"), ([batch], "int64")]
@@ -170,6 +171,5 @@ def cross_hashes(
 
         _each(k, out, value, HASH_COST)
 
-    return opaque("cross_hashes", [starts, indices, *values], [(indices.shape[:1], "int64")], body)[
-        0
-    ]
+    output = indices.shape[:1], "int64"
+    return opaque("cross_hashes", [starts, indices, *values], [output], body)[0]

@@ -51,12 +51,16 @@ def call_kernel(
         function = function.with_attrs({"op_pattern": _OPAQUE, SCHEDULED: True})
     elif set(symbols_in(scalars)) - set(symbols_in([*types, *(x.ty for x in arguments)])):
         function = function.with_attr("op_pattern", _OPAQUE)  # FuseTIR fails on such a scalar
-    elif stage.tag == topi.tag.INJECTIVE and not any(
-        isinstance(x.op, te.ComputeOp) for x in stage.input_tensors
-    ):
+    elif (_scheduled_later.get() and not on_gpu()) or _is_injective(stage):
         # FuseOps ignores the tag, and takes a stage for opaque if an index has a symbolic size.
+        # ScheduleKernels can take reductions as part of a chain too.
         function = function.with_attr("op_pattern", _INJECTIVE)
     return relax.call_tir(bb.add_func(function, name or compute.__name__), arguments, types)
+
+
+def _is_injective(stage: Any) -> bool:
+    is_alone = not any(isinstance(x.op, te.ComputeOp) for x in stage.input_tensors)
+    return stage.tag == topi.tag.INJECTIVE and is_alone
 
 
 def emit_kernel(bb: relax.BlockBuilder, compute: Callable[..., Any], *operands: Any) -> Expr:

@@ -45,6 +45,11 @@ def _pack(block: Block, value: Expr) -> Expr | None:
         return None
     if 0 in map(static, [*shape_of(left), *shape_of(right)]):
         return None
+    if right.ty.ndim == 2 and static(columns) == 1 and static(shape_of(right)[0]):
+        # Its vectors can only run along the depth. It also fuses with its neighbours like this.
+        terms = relax.op.multiply(left, block.emit(relax.op.reshape(right, shape_of(right)[:1])))
+        sums = op.reduce(block.emit(terms), combiner="sum", axes=[left.ty.ndim - 1])
+        return relax.op.reshape(block.emit(sums), shape_expr(shape_of(call)))
     if right.ty.ndim > 2:
         left, right = (
             x

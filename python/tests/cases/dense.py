@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from .table import INF, NAN, bad, case, f32, fixed, i32, integers, normal, raw
+from .table import INF, NAN, bad, case, changed, f32, fixed, i32, integers, normal, raw
 
 SPECIAL = f32([NAN, INF, -INF, 0.0, -0.0, 1e-4, -0.3, 0.5, 1.5, -2.5, 7, -20, 80, -80, 100, -120])
 EMPTY = f32([])
@@ -187,3 +187,16 @@ def extremes(dtype):
 
 
 case("integer overflow", overflowing, *map(extremes, ("int64", "int32", "uint64", "uint32")))
+
+
+def short_rows(x):
+    """Rows of a static length are cut into vectors, which overlap where they must."""
+    results = []
+    for width in (8, 13, 16, 50, 64):
+        rows = tf.reshape(x[: tf.size(x) // (3 * width) * 3 * width], [-1, 3, width])
+        scaled = tf.where(rows > 0, tf.exp(rows), rows / tf.reduce_max(rows, 2, keepdims=True))
+        results += [scaled, tf.reduce_min(scaled, 1), tf.abs(rows) @ np.abs(normal(width, 1))]
+    return results
+
+
+case("short rows", short_rows, changed(normal(60_000), 777, NAN), normal(200), EMPTY)

@@ -102,6 +102,19 @@ case(
     bad(SPLITS, i64([1, 1, 0, -1, 2]), VALUES),
 )
 case(
+    "DenseBincount/few columns",
+    lambda x: [
+        raw.DenseBincount(
+            input=tf.ensure_shape(x, [None, 3]), size=size, weights=f32([]), binary_output=binary
+        )
+        for size in (i64(11), i64(100))
+        for binary in (False, True)
+    ],
+    i64([[0, 0, 10], [11, 99, 100]]),
+    i64([], 0, 3),
+    bad(i64([[0, -1, 0]])),
+)
+case(
     "SparseBincount",
     lambda i, v, s: raw.SparseBincount(
         indices=i, values=v, dense_shape=s, size=i64(3), weights=f32([]), binary_output=True

@@ -10,7 +10,10 @@ from ..context import Context
 from ..registry import converter
 from ..values import Value
 from .elementwise import cast, compute, select_v2, with_number
-from .gather import flatten, iota, rows_for, unique
+from .gather import flatten, iota, one_hot, rows_for, unique
+from .reduction import reduce
+
+_FEW_COLUMNS = range(1, 9)  # comparing each bin with so few is faster than scattering
 
 
 def _combiner(c: Context) -> str:
@@ -91,6 +94,10 @@ def unique_with_counts(c: Context, x: Value, *, out_idx: str = "int32") -> list[
     return [values, numbers, scatter(c, ones, numbers, values.shape[0])]
 
 
+def _require_counts(c: Context, values: Value) -> None:
+    c.require_all(with_number(c, "GreaterEqual", values, 0), "the values must not be negative")
+
+
 def bincount(
     c: Context,
     values: Value,
@@ -102,7 +109,7 @@ def bincount(
 ) -> Value:
     """Counts `values` below `size`, in one histogram or in one for each of `rows`."""
     shape = c.new_shape([*row_count, c.size(size)])
-    c.require_all(with_number(c, "GreaterEqual", values, 0), "the values must not be negative")
+    _require_counts(c, values)
     values, bins = cast(c, values, DstT="int64"), Value.of_elements(shape[-1], "int64")
     places = values if rows is None else compute(c, "AddV2", compute(c, "Mul", rows, bins), values)
     places = select_v2(c, compute(c, "Less", values, bins), places, c.scalar(-1, "int64"))
@@ -127,5 +134,9 @@ def dense_bincount(
     expect(c.op == "Bincount" or x.rank <= 2, "the input must have rank 2 at most")
     if c.op == "Bincount" or x.rank < 2:
         return bincount(c, x, None, [], size, weights, binary_output)
+    if (static(x.shape[1]) or 0) in _FEW_COLUMNS and (binary_output or static(weights.size) == 0):
+        _require_counts(c, x)
+        hot = one_hot(c, x, size, *(c.scalar(n, weights.dtype) for n in (1, 0)))
+        return reduce(c, hot, "max" if binary_output else "sum", [1])
     rows = c.reshape(iota(c, x.shape[0]), [x.shape[0], 1])
     return bincount(c, x, rows, x.shape[:1], size, weights, binary_output)
