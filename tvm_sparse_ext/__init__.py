@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
-from .runtime.model import Model, load
+from .runtime.loading import load
+from .runtime.model import Model
 
 if TYPE_CHECKING:
     from . import op, transform

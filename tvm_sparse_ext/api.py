@@ -17,7 +17,8 @@ from .frontend.importers import from_tensorflow, from_tflite, is_tflite_source
 from .relax_utils import packed_functions, tensor_spec
 from .runtime import threads
 from .runtime.artefact import Artefact
-from .runtime.model import Model, model_of
+from .runtime.loading import model_of
+from .runtime.model import Model
 from .signature import ATTRIBUTE, Signature
 from .transform.model_interface import model_interface, size_parameters
 

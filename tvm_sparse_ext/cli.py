@@ -21,7 +21,8 @@ from .errors import Error
 from .runtime import artefact
 from .runtime.input_files import json_string, read_inputs, write_outputs
 from .runtime.inputs import as_array, flatten
-from .runtime.model import Model, load
+from .runtime.loading import load
+from .runtime.model import Model
 from .signature import Signature
 
 # Whatever needs TVM's compiler or TensorFlow is imported in the command that uses it.

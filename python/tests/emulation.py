@@ -15,7 +15,7 @@ from tvm import tirx
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import api, targets
 from tvm_sparse_ext.runtime.artefact import Artefact
-from tvm_sparse_ext.runtime.model import CudaModel
+from tvm_sparse_ext.runtime.cuda_model import CudaModel
 from tvm_sparse_ext.tir_utils import substitute, wrapping
 
 CUDA = targets.resolve("sm_90")

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 from cases import core
 from harness import TARGETS, assert_agrees, named, oracle, trace, tuned
@@ -105,7 +106,14 @@ def test_unique(target, values):
 
 
 def smooth(x):
-    return tf.exp(x), tf.sigmoid(x), tf.tanh(x)
+    return (
+        tf.exp(x),
+        tf.sigmoid(x),
+        tf.tanh(x),
+        tf.math.erf(x),
+        tf.math.log1p(abs(x)),
+        tf.math.log(abs(x)),
+    )
 
 
 def test_vector_functions_are_accurate(target):
@@ -114,7 +122,7 @@ def test_vector_functions_are_accurate(target):
     )
     results = compiled(smooth, target, ((None,), "float32"))(named(x))
     exact = x.astype("float64")
-    for result, expected in zip(
-        results.values(), [np.exp(exact), 1 / (1 + np.exp(-exact)), np.tanh(exact)], strict=True
-    ):
+    wanted = [np.exp(exact), 1 / (1 + np.exp(-exact)), np.tanh(exact), scipy.special.erf(exact)]
+    wanted += [np.log1p(abs(exact)), np.log(abs(exact))]
+    for result, expected in zip(results.values(), wanted, strict=True):
         np.testing.assert_allclose(result, expected, rtol=6e-7)

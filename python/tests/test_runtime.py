@@ -2,8 +2,11 @@
 
 import json
 import pickle
+import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,6 +196,33 @@ def test_a_failed_save_leaves_the_earlier_model(model, saved, monkeypatch):
     assert_close(tse.load(saved)(FLAT, x=X)["y"], EXPECTED)
 
 
+def test_saves_and_loads_at_the_same_time(model, saved):
+    def save_and_load(_):
+        model.save(saved)
+        return tse.load(saved)(FLAT, x=X)["y"]
+
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(save_and_load, range(200)):
+            assert_close(result, EXPECTED)
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it holds x86-64 code"
+)
+def test_an_artefact_of_format_1_from_the_first_release(tmp_path):
+    subprocess.run(
+        ["tar", "xf", Path(__file__).parent / "artefacts/format-1.tar.xz"], cwd=tmp_path, check=True
+    )
+    tse.load(tmp_path / "model.tvm").save(tmp_path / "again.tvm")
+    for name in ("model.tvm", "again.tvm"):
+        model = tse.load(tmp_path / name)
+        outputs = model(tags=[["a", "b"], ["unknown"]], ignored=[0])
+        assert outputs["pooled"].tolist() == [[4424, 4426, 4428, 4430], [0, 0, 0, 0]]
+        assert outputs["tags"].tolist() == [b"a", b"b", b"unknown"]
+        with pytest.raises(tse.InvalidInputError, match="row 2 is not in"):
+            model(tags=([[2, 0]], ["a"], [1, 1]))
+
+
 def test_only_a_model_is_overwritten(model, tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     for path in (tmp_path, tmp_path / "manifest.json"):
@@ -218,9 +248,16 @@ def truncate(pattern):
     return edit
 
 
+def overwrite_weights(folder):
+    with next(folder.glob("weights-*")).open("r+b") as file:
+        file.seek(40_000)
+        file.write(b"damage")
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
+        (overwrite_weights, "weight 0 does not match its checksum"),
         (truncate("library-*"), "checksum"),
         (truncate("weights-*"), "the weights have"),
         (truncate("manifest.json"), "damaged"),

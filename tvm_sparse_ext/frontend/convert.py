@@ -1,8 +1,6 @@
 """Runs the converters over a neutral graph."""
 
-import dataclasses
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,18 +12,19 @@ from .. import op
 from ..errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
 from ..limits import MOST_OUTPUTS
 from ..op.barriers import split_blocks
-from ..relax_utils import as_call, branch_scope, function_scope, tensor_spec, tensor_type
-from ..signature import ATTRIBUTE, Signature, TensorSpec
+from ..relax_utils import as_call, branch_scope, function_scope, tensor_type
+from ..signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
+from .analysis import infer_ranks, refuse_unsupported, used_as_sizes
 from .branches import SWITCHES, Branches, Conditions, Term, predicate_of
 from .context import Context
 from .graph import Graph, Node, Shapes, Tensor, apply_shapes, composites_by_name, in_order
+from .interface import input_value, parameters_of, specs_of
 from .registry import CONVERTERS
-from .string_values import from_spans, joined, on_spans
+from .string_values import joined, on_spans
 from .values import HOST_SIZE, Value
 
 _NAMED_INPUTS = 3  # an error names the inputs that feed its node when they are this few
-_NAMED_NODES = 3
 _OUTPUT_COUNTS = ("num", "num_split", "num_partitions")
 
 
@@ -42,8 +41,8 @@ class _Conversion:
         self.context = Context(bb)
         self.branches = Branches()
         self.order = in_order(tensor.node for tensor in graph.outputs.values())
-        _infer_ranks(self.order)
-        self.wanted_on_host = _wanted_on_host(self.order)
+        infer_ranks(self.order)
+        self.wanted_on_host = used_as_sizes(self.order)
         self.results: dict[Node, Sequence[Value]] = {}
         self.sources: dict[Node, frozenset[str]] = {}
         self.unsupported: dict[str, list[str]] = defaultdict(list)
@@ -56,63 +55,29 @@ class _Conversion:
     def run(self) -> None:
         bb, used = self.context.bb, set(self.order)
         unused = [name for name, node in self.graph.inputs.items() if node not in used]
-        parameters = self._parameters(unused)
+        parameters = parameters_of(self.context, self.graph, unused)
+        for name, node in self.graph.inputs.items():
+            self.sources[node] = frozenset([name])
+            if name not in parameters and name not in unused:
+                self.refused.add(node)
+                self.unsupported[f"an input of type {node.attrs['dtype']}"].append(name)
         with function_scope(bb, "main", [x for group in parameters.values() for x in group]):
             for name, group in parameters.items():
-                self.results[self.graph.inputs[name]] = [self._input(name, group)]
+                self.results[self.graph.inputs[name]] = [input_value(self.context, name, group)]
             for node in self.order:
                 self._visit(node)
-            self._refuse_unsupported()
+            refuse_unsupported(self.unsupported)
             outputs = {name: self._output(name) for name in sorted(self.graph.outputs)}
             first, *others = (x for group in outputs.values() for x in group)
             first = self._after_checks(first)
             main = bb.emit_func_output(bb.emit([first, *others] if others else first))
         signature = Signature(
-            _specs(parameters),
-            _specs(outputs),
+            specs_of(parameters),
+            specs_of(outputs),
             (*self.graph.composites, *composites_by_name(self.graph)),
             tuple(unused),
         )
         bb.update_func(main, split_blocks(bb.get()[main]).with_attr(ATTRIBUTE, signature.to_json()))
-
-    def _parameters(self, unused: list[str]) -> dict[str, list[relax.Var]]:
-        """A string input takes two: where each string ends, and the bytes."""
-        parameters = {}
-        for name, node in self.graph.inputs.items():
-            dtype, shape = node.attrs["dtype"], node.attrs["shape"]
-            self.sources[node] = frozenset([name])
-            is_text = dtype == "string" and name not in unused
-            if not is_text and not re.fullmatch(r"bool|(u?int|b?float)(8|16|32|64)", dtype):
-                self.refused.add(node)
-                if name not in unused:
-                    self.unsupported[f"an input of type {dtype}"].append(name)
-            elif shape is not None:
-                sizes = [self.context.new_size("n") if size is None else size for size in shape]
-                parameters[name] = [
-                    relax.Var(name, tensor_type(sizes, "int64" if is_text else dtype))
-                ]
-                if is_text:
-                    data = tensor_type([self.context.new_size("bytes")], "uint8")
-                    parameters[name].append(relax.Var(f"{name}.bytes", data))
-            elif name not in unused:
-                raise InvalidModelError(
-                    f"input {name!r} has no known rank; "
-                    f"give one, as in shape={{{name!r}: [None, 2]}}"
-                )
-        return parameters
-
-    def _input(self, name: str, group: list[relax.Var]) -> Value:
-        c = self.context
-        # Kernels name their buffers after their operands, and a model's names are not code.
-        value, *data = (
-            c.adopt(x if re.fullmatch(r"[A-Za-z]\w*", x.name, re.ASCII) else c.bb.emit(x))
-            for x in group
-        )
-        if not data:
-            return value
-        return from_spans(
-            c, data[0], c.apply(op.string_spans, data[0], value, node=f"input {name!r}")
-        )
 
     def _output(self, name: str) -> list[relax.Expr]:
         tensor = self.graph.outputs[name]
@@ -277,47 +242,9 @@ class _Conversion:
             return repr(node)
         return f"{node} (fed by {', '.join(map(repr, sources))})"
 
-    def _refuse_unsupported(self) -> None:
-        lines = []
-        for what, names in sorted(self.unsupported.items()):
-            shown = [*map(repr, names[:_NAMED_NODES]), *["..."][: len(names) > _NAMED_NODES]]
-            lines.append(f"\n  {repr(what)[1:-1]} ({len(names)}x): {', '.join(shown)}")
-        if lines:
-            raise UnsupportedOpError("the model has unsupported operators:" + "".join(lines))
-
 
 def _identity(attribute: Any) -> Hashable:
     """Equal only for attributes that surely mean the same."""
     if isinstance(attribute, list | tuple):
         return tuple(map(_identity, attribute))
     return repr(attribute) if isinstance(attribute, str | int | float | None) else id(attribute)
-
-
-def _specs(groups: dict[str, list[Any]]) -> tuple[TensorSpec, ...]:
-    specs = ((tensor_spec(name, group[0]), len(group) > 1) for name, group in groups.items())
-    return tuple(dataclasses.replace(s, dtype="string") if is_text else s for s, is_text in specs)
-
-
-def _wanted_on_host(order: list[Node]) -> set[Node]:
-    """The nodes whose results end up as sizes, directly or through shape arithmetic."""
-    wanted: set[Node] = set()
-    for node in reversed(order):
-        if converter := CONVERTERS.get(node.op):
-            passes_on = converter.folds and node in wanted
-            wanted.update(
-                tensor.node
-                for position, tensor in enumerate(node.inputs)
-                if passes_on or position in converter.sizes
-            )
-    return wanted
-
-
-def _infer_ranks(order: list[Node]) -> None:
-    """Gives a placeholder of unknown rank the rank that an operator which reads it demands."""
-    for node in order:
-        ranks = CONVERTERS[node.op].ranks if node.op in CONVERTERS else {}
-        for position, (source, _) in enumerate(node.inputs):
-            while source.op == "Identity" and source.inputs and position in ranks:
-                source = source.inputs[0].node
-            if position in ranks and source.op == "Placeholder" and source.attrs["shape"] is None:
-                source.attrs["shape"] = [None] * ranks[position]

@@ -1,8 +1,7 @@
 """The primitives on a CPU: chunks of work on threads, with inner loops that LLVM vectorises."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from tvm import tirx
 
@@ -13,38 +12,26 @@ from ..tir_utils import (
     all_of,
     as_expr,
     bit_length,
-    clamp,
     const,
-    dtype_of,
     equal,
     maximum,
     minimum,
     negate,
     product,
     select,
-    simplify,
     static,
     unravel,
     wrapping,
 )
-from .builder import Cell
-from .primitives import Item, Job, JobKind, Primitives, Reduction
+from .cpu_loops import CHUNKS, PARALLEL_WORK
+from .cpu_segments import CpuSegments
+from .primitives import Item
 
-CHUNKS = 64
-"""Parallel work is cut into this many pieces whatever the thread count, so results never vary."""
-
-PARALLEL_WORK = 40_000
-"""Below this many element copies, one thread finishes before a second would have started."""
-
-_TILE_COLUMNS = 256  # accumulators that stay in registers or the nearest cache
-_OVERLAP = 16
 _LONG_ROW = 64
 _STRETCH = 2048
-_FRACTION_BITS = 16
-FIBONACCI = 0x9E3779B97F4A7C15 - 2**64
 
 
-class Cpu(Primitives):
+class Cpu(CpuSegments):
     sort_digit_bits = 8
     sort_run = 8192
 
@@ -71,26 +58,6 @@ class Cpu(Primitives):
         self.run(
             tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(buffer[index]), *arguments)
         )
-
-    def split(self, count: Dim, work: Dim, body: Callable[[Dim, Dim, Dim], None]) -> None:
-        """Runs `body(begin, end, chunk)` over [0, count): whole, or in CHUNKS parallel pieces."""
-
-        def in_parallel() -> None:
-            with self.loop(0, CHUNKS, tirx.ForKind.PARALLEL) as chunk:
-                begin, end = (self.let(count * c // CHUNKS) for c in (chunk, chunk + 1))
-                body(begin, end, chunk)
-
-        self._by_size(work, lambda: body(0, count, 0), in_parallel)
-
-    def _by_size(self, work: Dim, small: Callable[[], None], large: Callable[[], None]) -> None:
-        known = static(simplify(work))
-        if known is not None:
-            (small if known < PARALLEL_WORK else large)()
-            return
-        with self.if_(work < PARALLEL_WORK):
-            small()
-        with self.else_():
-            large()
 
     def map(self, shape: Sequence[Dim], body: Callable[..., None], cost: Dim = 1) -> None:
         axes = [axis for axis, size in enumerate(shape) if static(size) != 1]
@@ -239,16 +206,13 @@ class Cpu(Primitives):
         self.map([count], lambda i: self.store(ranks, i, ranks[i] + starts[key(i)]), cost=2)
 
     def first_occurrences(self, count: Dim, key: Item, firsts: Buffer) -> None:
-        shift = self.let(63 - bit_length(count))  # under half full
-        size = self.let(const(1) << (64 - shift))
+        bits = self.let(bit_length(count) + 1)  # under half full
+        size = self.let(const(1) << bits)
         slots = self.workspace([size], "int64")
         self.map([size], lambda slot: self.store(slots, slot, -1))
         with self.loop(0, count) as i:
             wanted = self.let(key(i))
-            mixed = self.wrapped(
-                wanted.astype("uint64") * tirx.reinterpret("uint64", const(FIBONACCI))
-            )
-            slot = self.cell((mixed >> shift.astype("uint64")).astype("int64"))
+            slot = self.cell(self.bucket(wanted, bits))
             searching = self.cell(True)
             with self.while_(searching.peek()):
                 here = slot.get()
@@ -258,198 +222,3 @@ class Cpu(Primitives):
                 self.store(firsts, i, first)
                 searching.set(negate(equal(key(first), wanted)))
                 slot.set((here + 1) & (size - 1))
-
-    def reduce_segments(
-        self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
-    ) -> None:
-        if static(reduction.width) != 1:
-            return self._walk_segments(count, segment, segment_count, reduction)
-        with self.if_(as_expr(segment_count) > 4 * count):  # then most of the work is filling
-            self.reduce_unsorted(count, segment, segment_count, reduction)
-        with self.else_():
-            self._walk_segments(count, segment, segment_count, reduction)
-
-    def _walk_segments(
-        self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
-    ) -> None:
-        def reduce(first: Dim, end: Dim, _chunk: Dim) -> None:
-            begin = self._first_entry(count, segment, first)
-            self._reduce_range(self.let(count), segment, begin, first, end, reduction)
-
-        self.split(segment_count, _work(count, segment_count, reduction.width), reduce)
-
-    def reduce_unsorted(
-        self, count: Dim, segment: Item, segment_count: Dim, reduction: Reduction
-    ) -> None:
-        # Adding in place on one thread is cheaper than sorting.
-        width = reduction.width
-        sums = self.workspace([segment_count, width], dtype_of(reduction.initial))
-        tallies = [self.workspace([segment_count], dtype) for dtype in reduction.tallies]
-        each_column = (
-            self.lanes
-            if (static(width) or _TILE_COLUMNS) < _TILE_COLUMNS
-            else functools.partial(self.loop, 0)
-        )
-
-        def clear(row: Expr) -> None:
-            for tally in tallies:
-                self.store(tally, row, 0)
-            with each_column(width) as c:
-                self.store(sums, [row, c], reduction.initial)
-
-        def finish(row: Expr) -> None:
-            store = reduction.finish(row, *(self.let(tally[row]) for tally in tallies))
-            with each_column(width) as c:
-                store(sums[row, c], c)
-
-        self.map([segment_count], clear, cost=width)
-        with self.loop(0, count) as entry:
-            row = self.let(segment(entry))
-            with self.if_(row >= 0):
-                update, addends = reduction.step(entry)
-                for tally, addend in zip(tallies, addends, strict=True):
-                    self.store(tally, row, tally[row] + addend)
-                with each_column(width) as c:
-                    self.store(sums, [row, c], update(sums[row, c], c))
-        self.map([segment_count], finish, cost=width)
-
-    def reduce_jobs(self, table: Buffer, kinds: Sequence[JobKind]) -> None:
-        def work(kind: JobKind, job: Expr) -> Expr:
-            return self.let(
-                _work(table[job, Job.ENTRIES] * kind.latency, table[job, Job.SEGMENTS], kind.width)
-            )
-
-        running = self.cell(0)
-        for kind in kinds:
-            with self.loop(kind.jobs.start, kind.jobs.stop) as job:
-                self.store(table, [job, Job.START], running.get())
-                running.add(work(kind, job))
-        total = running.get()
-
-        def reduce_share(bounds: Sequence[Expr] | None) -> None:
-            for kind in kinds:
-                with self.loop(kind.jobs.start, kind.jobs.stop) as job:
-                    segments = self.let(table[job, Job.SEGMENTS])
-                    first, end = const(0), segments
-                    if bounds:
-                        start, size = self.let(table[job, Job.START]), work(kind, job)
-                        first, end = (self.let(_scaled(b - start, size, segments)) for b in bounds)
-                    with self.if_(first < end):
-                        self._reduce_job(table, kind, job, first, end)
-
-        def in_parallel() -> None:
-            # One share a thread, since each share costs searches. Whole jobs mostly stay on one
-            # thread, and so their tables in one cache.
-            shares = self.let(tirx.call_packed("runtime.NumThreads").astype("int64"))
-            with self.loop(0, shares, tirx.ForKind.PARALLEL) as share:
-                reduce_share(
-                    [self.let(tirx.truncdiv(total * s, shares)) for s in (share, share + 1)]
-                )
-
-        self._by_size(total, lambda: reduce_share(None), in_parallel)
-
-    def _reduce_job(self, table: Buffer, kind: JobKind, job: Expr, first: Expr, end: Expr) -> None:
-        segment, reduction = kind.describe(table, job)
-        count = self.let(table[job, Job.ENTRIES])
-        stop = self.cell(count)
-        with self.if_(end < table[job, Job.SEGMENTS]):
-            stop.set(self.lower_bound(count, segment, end))
-        begin, last = self._first_entry(count, segment, first), stop.get()
-        # The ranges of all shares tile the entries even if those are not sorted.
-        with self.if_(self._reduce_range(last, segment, begin, first, end, reduction) < last):
-            self.store(table, [job, Job.IRREGULAR], 1)
-
-    def _first_entry(self, count: Dim, segment: Item, first: Dim) -> Expr:
-        begin = self.cell(0)
-        with self.if_(as_expr(first) > 0):
-            begin.set(self.lower_bound(count, segment, first))
-        return begin.get()
-
-    def _reduce_range(
-        self, count: Expr, segment: Item, begin: Expr, first: Dim, end: Dim, reduction: Reduction
-    ) -> Expr:
-        """Reduces the segments [first, end) from entry `begin` on. Returns the entry reached."""
-        entry, dtype = self.cell(begin), dtype_of(reduction.initial)
-        with self._column_tiles(reduction.width) as (first_column, columns):
-            pieces = [
-                (first_column + start, size, self.local([static(size) or _TILE_COLUMNS], dtype))
-                for start, size in vector_pieces(columns)
-            ]
-            entry.set(begin)
-            with self.loop(first, end) as current:
-                for _, size, sums in pieces:
-                    with self.lanes(size) as c:
-                        self.store(sums, c, reduction.initial)
-                tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
-                with self._while_entries(
-                    entry, count, lambda i: equal(segment(i), current)
-                ) as position:
-                    update, addends = reduction.step(position)
-                    for tally, addend in zip(tallies, addends, strict=True):
-                        tally.add(addend)
-                    for start, size, sums in pieces:
-                        with self.lanes(size) as c:
-                            self.store(sums, c, update(sums[c], start + c))
-                store = reduction.finish(current, *(tally.get() for tally in tallies))
-                for start, size, sums in pieces:
-                    with self.lanes(size) as c:
-                        store(sums[c], start + c)
-        return entry.get()
-
-    @contextmanager
-    def _while_entries(self, entry: Cell, count: Dim, belongs: Item) -> Iterator[Expr]:
-        """Advances `entry` for as long as it belongs."""
-
-        def continues() -> Expr:
-            position, result = entry.get(), self.cell(False)
-            with self.if_(position < count):
-                result.set(belongs(position))
-            return result.get()
-
-        inside = self.cell(continues())
-        with self.while_(inside.peek()):
-            yield entry.get()
-            entry.add(1)
-            inside.set(continues())
-
-    @contextmanager
-    def _column_tiles(self, width: Dim) -> Iterator[tuple[Dim, Dim]]:
-        if 0 < (static(width) or 0) <= _TILE_COLUMNS:
-            yield 0, width
-            return
-        with self.loop(0, (width + _TILE_COLUMNS - 1) // _TILE_COLUMNS) as tile:
-            start = tile * _TILE_COLUMNS
-            yield start, self.let(minimum(width - start, _TILE_COLUMNS))
-
-    @contextmanager
-    def lanes(self, count: Dim) -> Iterator[Expr]:
-        """A loop that becomes vector instructions when its length is static."""
-        kind = tirx.ForKind.VECTORIZED if (static(count) or 0) > 1 else tirx.ForKind.SERIAL
-        with self.loop(0, count, kind) as column:
-            yield column
-
-
-def vector_pieces(columns: Dim) -> list[tuple[int, Dim]]:
-    """Starts and sizes that cover a row. LLVM takes apart a vector that is not a power of two,
-    so the last piece may overlap the one before."""
-    total, start, pieces = static(columns), 0, []
-    if not total:
-        return [(0, columns)]
-    while start < total:
-        rest = total - start
-        size = 1 << (rest - 1).bit_length()
-        if size > rest and size > min(total, _OVERLAP):
-            size //= 2
-        pieces.append((min(start, total - size), size))
-        start += size
-    return list(pieces)
-
-
-def _work(entries: Dim, segments: Dim, width: Dim) -> Dim:
-    return (entries + 2 * segments) * (width // 4 + 4)
-
-
-def _scaled(part: Expr, whole: Expr, size: Expr) -> Expr:
-    """The same fraction of `size`. It never decreases with `part`, and is exact at both ends."""
-    fraction = tirx.truncdiv(clamp(part, 0, whole) << _FRACTION_BITS, maximum(whole, 1))
-    return (size * fraction) >> _FRACTION_BITS

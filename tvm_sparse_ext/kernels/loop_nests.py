@@ -30,12 +30,13 @@ from ..tir_utils import (
     symbol,
     symbols_in,
 )
-from . import scalar
-from .cpu import Cpu, vector_pieces
+from .cpu import Cpu
+from .cpu_loops import vector_pieces
 from .memory import fits_in
 from .primitives import Primitives
 from .stage import primitives_for_target
 from .stage_reader import Stage, combiner_of, read_stages
+from .vector_math import VECTOR_FORMS
 
 _LANES = 16  # partial results that a long reduction keeps side by side
 _TILE = 256
@@ -133,8 +134,8 @@ class _Writer:
             vector = self.k.local([lane.width], dtype_of(value))
             self._store_lanes(vector, [lane.index], value, lane)
             return vector[lane.index]
-        # TVM's integer analysis follows a `let` into floats, and fails there.
-        return self.k.cell(value).get() if is_float(dtype_of(value)) else self.k.let(value)
+        # TVM's integer analysis fails on a `let` of a float, and so does its pass for bfloat16.
+        return self.k.cell(value).peek() if is_float(dtype_of(value)) else self.k.let(value)
 
     def _store_lanes(self, output: Buffer, index: Sequence[Dim], value: Expr, lane: _Lane) -> None:
         # A loop for each statement, since TVM cannot vectorise one that names a value.
@@ -174,7 +175,7 @@ class _Writer:
             return earlier
 
         def call(made: Expr) -> Expr:
-            form = scalar.VECTOR_FORMS.get(made.op.name.rpartition(".")[2])
+            form = VECTOR_FORMS.get(made.op.name.rpartition(".")[2])
             if form is None or dtype_of(made) != "float32":
                 return made
             return form(made.args[0] if guarded else self._keep(made.args[0], lane))

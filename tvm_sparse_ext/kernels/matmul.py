@@ -11,8 +11,9 @@ from ..tir_utils import Buffer, Dim, Expr, const, minimum, product, select, stat
 from . import scalar
 from .cpu import Cpu
 from .stage import injective, opaque
+from .vector_math import VECTOR_FORMS
 
-ACTIVATIONS = {"relu": scalar.relu, "relu6": scalar.relu6, **scalar.VECTOR_FORMS}
+ACTIVATIONS = {"relu": scalar.relu, "relu6": scalar.relu6, **VECTOR_FORMS}
 
 _BLOCK_TILES = 8  # row tiles that reuse a stretch of a panel while it is in the cache
 _DEPTH_STEP = 256

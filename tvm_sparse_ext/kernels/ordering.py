@@ -175,24 +175,26 @@ def descending_keys(data: te.Tensor) -> te.Tensor:
 
 def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
     """The columns of the `count` largest elements of each row, earlier ones first among equals.
-    It suits a small count, since most elements then fail one comparison."""
+    It suits a small, static count, since most elements then fail one comparison."""
     rows, length = data.shape
 
     def body(k: Primitives, data: Buffer, out: Buffer) -> None:
         def rank_row(row: Expr) -> None:
-            def key(column: Expr) -> Expr:
-                return _ordered_bits(data[row, column])
-
-            least = k.cell(0)
+            # The keys of the winners so far, after one that nothing beats.
+            best, last = k.local([int(count) + 1], "int64"), int(count)
+            with k.loop(0, last + 1) as slot:
+                k.store(best, slot, 2**63 - 1)
             with k.loop(0, length) as column:
-                own = k.let(key(column))
-                with k.if_(any_of(column < count, own > least.get())):
-                    last = k.let(minimum(column, count - 1))
-                    place = k.partition_point(0, last, lambda i: key(out[row, i]) >= own)
-                    with k.loop(0, last - place) as step:
-                        k.store(out, [row, last - step], out[row, last - step - 1])
-                    k.store(out, [row, place], column)
-                    least.set(key(out[row, last]))
+                own = k.let(_ordered_bits(data[row, column]))
+                place = k.cell(minimum(column + 1, last))
+                with k.if_(any_of(column < last, own > k.let(best[last]))):
+                    with k.while_(best[place.peek() - 1] < own):
+                        here = place.get()
+                        k.store(best, here, best[here - 1])
+                        k.store(out, [row, here - 1], out[row, here - 2])
+                        place.set(here - 1)
+                    k.store(best, place.get(), own)
+                    k.store(out, [row, place.get() - 1], column)
 
         with k.if_(count > 0):
             k.map([rows], rank_row, cost=4 * length)

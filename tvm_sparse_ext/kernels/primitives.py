@@ -12,8 +12,10 @@ from enum import IntEnum
 
 from tvm import tirx
 
-from ..tir_utils import Buffer, Dim, Expr, minimum, select
+from ..tir_utils import Buffer, Dim, Expr, as_expr, const, minimum, select
 from .builder import Builder
+
+FIBONACCI = 0x9E3779B97F4A7C15 - 2**64
 
 Item = Callable[[Expr], Expr]
 """Gives a value for a position."""
@@ -137,6 +139,11 @@ class Primitives(Builder, ABC):
     def wrapped(self, value: Expr) -> Expr:
         """A uint64 expression whose arithmetic may wrap, kept from TVM's simplifier."""
         return self.cell(value).get()
+
+    def bucket(self, key: Expr, bits: Dim) -> Expr:
+        """Spreads int64 keys over `2^bits` places of a hash table."""
+        mixed = self.wrapped(key.astype("uint64") * tirx.reinterpret("uint64", const(FIBONACCI)))
+        return self.let((mixed >> as_expr(64 - bits).astype("uint64")).astype("int64"))
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         """A hint that an element will be read soon. The index need not be in range."""

@@ -194,7 +194,7 @@ def is_infinite(x: Expr) -> Expr:
 def expm1(x: Expr) -> Expr:
     if dtype_of(x) != "float32":
         return _c_function("expm1", x)
-    near = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
+    near = x * polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
     return select(tirx.abs(x) < like(0.5, x), near, tirx.exp(x) - like(1, x))
 
 
@@ -205,48 +205,44 @@ def elu(x: Expr) -> Expr:
 
 @_listed
 def softplus(x: Expr) -> Expr:
-    return relu(x) + _c_function("log1p", tirx.exp(-tirx.abs(x)))
+    return relu(x) + log1p(tirx.exp(-tirx.abs(x)))
 
 
-FUNCTIONS.update(is_nan=is_nan, round=tirx.nearbyint)
-FUNCTIONS.update(
-    {name: functools.partial(_c_function, name) for name in ("log1p", "erf", "erfc", "tan")}
-)
-
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a multiple of the first is exact in float32
-
-
-def exp(x: Expr) -> Expr:
-    """exp of a float32 in arithmetic alone, so that loops vectorise. Within 2 ulp."""
-    bounded = minimum(maximum(x, like(-104, x)), like(89, x))
-    power = tirx.floor(select(is_nan(x), like(0, x), bounded) * math.log2(math.e) + 0.5)
-    rest = bounded - power * _LN2_HIGH - power * _LN2_LOW
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    # In two factors, since 2^power alone overflows or underflows before the result does.
-    whole = power.astype("int32")
-    for part in (whole >> 1, whole - (whole >> 1)):
-        series = series * tirx.reinterpret("float32", (part + 127) << 23)
-    return series
+@_listed
+def log1p(x: Expr) -> Expr:
+    if dtype_of(x) != "float32":
+        return _c_function("log1p", x)
+    near = x * polynomial(-x, [1 / n for n in range(1, 11)])
+    return select(tirx.abs(x) < like(0.2, x), near, tirx.log(x + like(1, x)))
 
 
-def sigmoid(x: Expr) -> Expr:
-    return like(1, x) / (like(1, x) + exp(-x))
+# A least-squares fit of log(erfc(z) / t) + z^2 in t = 1 / (1 + z / 2), for z up to 12.
+_ERFC = [-1.2655039, 0.9998818, 0.37487161, 0.096074365, -0.19533594]
+_ERFC += [0.32020333, -1.2175766, 1.5763469, -0.87095457, 0.18199331]
 
 
-def tanh(x: Expr) -> Expr:
-    size = tirx.abs(x)
-    far = like(1, x) - like(2, x) / (exp(size + size) + like(1, x))
-    # Near zero that difference cancels.
-    near = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
-    return select(size < like(0.35, x), near, select(x < like(0, x), -far, far))
+@_listed
+def erfc(x: Expr) -> Expr:
+    if dtype_of(x) != "float32":
+        return _c_function("erfc", x)
+    t = like(1, x) / (like(1, x) + tirx.abs(x) * like(0.5, x))
+    tail = t * tirx.exp(polynomial(t, _ERFC) - x * x)
+    return select(x < like(0, x), like(2, x) - tail, tail)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+@_listed
+def erf(x: Expr) -> Expr:
+    if dtype_of(x) != "float32":
+        return _c_function("erf", x)
+    series = [2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(9)]
+    return select(tirx.abs(x) < like(0.8, x), x * polynomial(-x * x, series), like(1, x) - erfc(x))
+
+
+FUNCTIONS.update(is_nan=is_nan, round=tirx.nearbyint, tan=functools.partial(_c_function, "tan"))
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = like(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + like(coefficient, x)
     return result
-
-
-VECTOR_FORMS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh}
-"""For float32. TVM's own go one element at a time on a CPU, and are approximate on a GPU."""

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te
 
-from ..tir_utils import Buffer, Expr, const, equal, select
-from .cpu import FIBONACCI
+from ..tir_utils import Buffer, Expr, equal, select
 from .farmhash import Hasher
-from .primitives import Primitives
+from .primitives import FIBONACCI, Primitives
 from .spans import String, are_equal
 from .stage import opaque
 from .strings import HASH_COST, in_buckets
@@ -27,8 +26,7 @@ def find_key(
 ) -> Expr:
     """The key's place, or -1."""
     key, bits = k.cell(key).get(), (int(starts.shape[0]) - 1).bit_length() - 1
-    mixed = k.wrapped(key.astype("uint64") * tirx.reinterpret("uint64", const(FIBONACCI)))
-    bucket, found = k.let((mixed >> const(64 - bits, "uint64")).astype("int64")), k.cell(-1)
+    bucket, found = k.bucket(key, bits), k.cell(-1)
     with k.loop(starts[bucket].astype("int64"), starts[bucket + 1].astype("int64")) as place:
         with k.if_(equal(keys[place], key)):
             found.set(place if confirm is None else select(confirm(place), place, found.get()))

@@ -18,7 +18,7 @@ MERGE_ROWS = Operator("merge_rows")
 SEARCH_SORTED = Operator("search_sorted")
 TOP_POSITIONS = Operator("top_positions")
 
-_FEW = 128  # beyond this, inserting each winner costs more than sorting the row
+_FEW = 120  # beyond this, inserting each winner costs more than sorting the row
 
 
 def _index_rows(indices: Expr) -> Dim:

@@ -18,6 +18,7 @@ from ..tir_utils import (
     dtype_of,
     is_integer,
     product,
+    same_shape,
     symbol,
     without_alignment,
 )
@@ -104,7 +105,7 @@ def equal_strings(data: Expr, spans: Expr, other_data: Expr, other_spans: Expr) 
 @EQUAL_STRINGS.relation
 def _equal_type(data: Expr, spans: Expr, other_data: Expr, other_spans: Expr) -> Any:
     shape = strings_shape(data, spans)
-    strings_shape(other_data, other_spans)
+    expect(same_shape(strings_shape(other_data, other_spans), shape), "the shapes must be equal")
     return tensor_type(shape, "bool")
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 _ALIGNMENT = 64  # so that an embedding row touches no more cache lines than it must
+_CHECKED_BYTES = 1 << 20
 _DATA_FILE = re.compile(r"(library|kernels|weights)-[0-9a-f]{16}\.(so|bin)")
 
 
@@ -60,11 +62,12 @@ def save(artefact: Artefact, folder: Path) -> None:
             staging.replace(folder)
             return
         # New files have new names, so the switch happens when the manifest, the last, arrives.
+        # Only what the earlier manifest names is removed, as another save may be under way.
+        earlier = {match[0] for match in _DATA_FILE.finditer((folder / MANIFEST).read_text())}
         for name in names:
             (staging / name).replace(folder / name)
-        for path in folder.iterdir():
-            if _DATA_FILE.fullmatch(path.name) and path.name not in names:
-                path.unlink()
+        for name in earlier:
+            (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot save to {folder}: {error.strerror or error}") from None
     finally:
@@ -96,7 +99,8 @@ def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
     chunks: list[Any] = []
     tensors, size = [], 0
     for array in artefact.weights:
-        tensors.append({"dtype": array.dtype.name, "shape": array.shape, "offset": size})
+        place = {"dtype": array.dtype.name, "shape": array.shape, "offset": size}
+        tensors.append({**place, "crc32": _weight_checksum(array)})
         chunks += [array.data, bytes(-array.nbytes % _ALIGNMENT)]
         size += array.nbytes + len(chunks[-1])
     manifest = {
@@ -116,6 +120,14 @@ def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
 
 def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _weight_checksum(array: np.ndarray) -> int:
+    """Of all that kernels may use as positions. Of other tensors the ends, so loading is quick."""
+    data = array.reshape(-1).view(np.uint8).data
+    if array.dtype.name in ("int32", "int64"):
+        return zlib.crc32(data)
+    return zlib.crc32(data[-_CHECKED_BYTES:], zlib.crc32(data[:_CHECKED_BYTES]))
 
 
 def _write(path: Path, chunks: Iterable[Any]) -> None:
@@ -153,6 +165,8 @@ def load(folder: Path) -> Artefact:
         weights = _map_weights(_data_file(folder, manifest["weights"]), manifest["weights"])
         return Artefact(signature, Platform(**manifest["platform"]), library, weights, kernels)
     except (OSError, KeyError, TypeError, ValueError) as error:
+        if _read_manifest(folder) != manifest:  # a save has replaced it meanwhile
+            return load(folder)
         raise InvalidModelError(f"{folder} is damaged: {error}") from None
 
 
@@ -173,4 +187,8 @@ def _map_weights(path: Path, entry: dict[str, Any]) -> list[np.ndarray]:
     if path.stat().st_size != entry["bytes"]:
         raise ValueError(f"the weights have {path.stat().st_size} bytes, not {entry['bytes']}")
     memory = np.memmap(path, mode="r") if entry["bytes"] else b""
-    return [np.ndarray(t["shape"], t["dtype"], memory, t["offset"]) for t in entry["tensors"]]
+    arrays = [np.ndarray(t["shape"], t["dtype"], memory, t["offset"]) for t in entry["tensors"]]
+    for number, (array, tensor) in enumerate(zip(arrays, entry["tensors"], strict=True)):
+        if "crc32" in tensor and tensor["crc32"] != _weight_checksum(array):
+            raise ValueError(f"weight {number} does not match its checksum")
+    return arrays

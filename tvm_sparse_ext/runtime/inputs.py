@@ -20,6 +20,14 @@ _ARROW_OFFSETS = {
 _SPARSE_FIELDS = ("indices", "values", "dense_shape")
 
 
+def merge(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+    if not hasattr(inputs, "keys"):
+        raise InvalidInputError(f"inputs go by name, in a mapping, not a {type(inputs).__name__}")
+    if twice := sorted(named.keys() & set(inputs.keys())):
+        raise InvalidInputError(f"input {twice[0]!r} is given twice")
+    return {**inputs, **named}
+
+
 def flatten(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs under their flat names, all present and none unknown."""
     specs = {spec.name: spec for spec in signature.inputs}

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,19 +11,16 @@ import tvm_ffi
 
 from .. import strings
 from ..errors import OUT_OF_MEMORY, Error, InvalidInputError, InvalidModelError
-from ..signature import Signature, TensorSpec
+from ..signature import Signature
 from . import artefact as artefacts
 from . import host, threads
 from .artefact import Artefact, Platform
-from .inputs import as_arguments, check_shape, flatten
+from .inputs import as_arguments, check_shape, flatten, merge
 from .threads import calls
 from .tvm_runtime import (
-    compiled_kernels,
-    cuda_device,
     is_native,
     member,
     start_machine,
-    synchronize,
     to_array,
     to_tensor,
     tvm_version,
@@ -61,21 +57,11 @@ class Model:
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> dict[str, np.ndarray]:
-        given = named if inputs is None else _merge(inputs, named) if named else inputs
+        given = named if inputs is None else merge(inputs, named) if named else inputs
         if self._main is None:
             self._start()
         arguments = self._ready_arguments(given) or self._converted_arguments(given)
-        calls.append(None)
-        try:
-            if (len(calls) == 1) is not threads.state.alone:
-                threads.prepare()
-            results = self._main(*arguments, *self._weights)
-        except Error:
-            raise
-        except Exception as error:
-            raise self._explain(error, arguments) from None
-        finally:
-            calls.pop()
+        results = self._run(arguments)
         if self._gives_strings:
             return self._with_strings(results, dict(self._outputs), np.from_dlpack)
         if len(self._outputs) == 1:
@@ -98,6 +84,19 @@ class Model:
             for specs in (self.signature.inputs, self.signature.outputs)
         )
         return f"<Model {{{inputs}}} -> {{{outputs}}}>"
+
+    def _run(self, arguments: list[Any]) -> Any:
+        calls.append(None)
+        try:
+            if (len(calls) == 1) is not threads.state.alone:
+                threads.prepare()
+            return self._main(*arguments, *self._weights)
+        except Error:
+            raise
+        except Exception as error:
+            raise self._explain(error, arguments) from None
+        finally:
+            calls.pop()
 
     def _with_strings(
         self, results: Any, converters: Mapping[str, Any], fetch: Any
@@ -125,9 +124,11 @@ class Model:
     def _place(self, array: np.ndarray) -> Any:
         """The array as a tensor where the kernels can read it."""
         # NumPy gives an empty array strides that TVM refuses.
-        if not is_native(array.dtype) or not array.size:
+        if array.dtype.isbuiltin != 1 or not array.size:
             return to_tensor(array, self._device)
-        return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))  # read-only ones too
+        if array.flags.writeable:
+            return array
+        return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
     def _ready_arguments(self, given: Mapping[str, Any]) -> list[Any] | None:
         """The inputs, if they are flat arrays that need nothing done. The VM checks shapes."""
@@ -153,7 +154,7 @@ class Model:
         return arguments if complete else None
 
     def _converted_arguments(self, given: Mapping[str, Any]) -> list[Any]:
-        flat = flatten(self.signature, _merge(given, {}))
+        flat = flatten(self.signature, merge(given, {}))
         return [self._place(x) for spec in self._specs for x in as_arguments(spec, flat[spec.name])]
 
     def _explain(self, error: Exception, arguments: list[Any]) -> Error:
@@ -170,77 +171,6 @@ class Model:
         return Error(f"the model failed: {str(error).strip()}")
 
 
-class CudaModel(Model):
-    """Takes device tensors by DLPack too, and then gives such tensors, without copies."""
-
-    def __init__(self, artefact: Artefact) -> None:
-        super().__init__(artefact)
-        self._lock = threading.Lock()
-
-    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
-        with self._lock:
-            self._start()
-            flat = flatten(self.signature, _merge({} if inputs is None else inputs, named))
-            arguments = [x for spec in self._specs for x in self._arguments(spec, flat[spec.name])]
-            try:
-                results = self._main(*arguments, *self._weights)
-            except Error:
-                raise
-            except Exception as error:
-                raise self._explain(error, arguments) from None
-            synchronize(self._device)
-        stays = any(map(self._is_on_device, flat.values()))
-        tensors = tvm_ffi.Array([results]) if isinstance(results, tvm_ffi.Tensor) else results
-        converters = {name: (lambda x: x) if stays else to_array for name, _ in self._outputs}
-        return self._with_strings(tensors, converters, to_array)
-
-    def _find_device(self) -> tvm_ffi.Device:
-        return cuda_device()
-
-    def _load(self) -> Any:
-        self._device = self._find_device()
-        with compiled_kernels(self._artefact.kernels):
-            return super()._load()
-
-    def _place(self, array: np.ndarray) -> Any:
-        return to_tensor(array, self._device)
-
-    def _is_on_device(self, value: Any) -> bool:
-        where = getattr(value, "__dlpack_device__", None)
-        is_there = where is not None and where()[0] == self._device.dlpack_device_type()
-        return is_there and not isinstance(value, np.ndarray)
-
-    def _arguments(self, spec: TensorSpec, value: Any) -> list[Any]:
-        if spec.dtype == "string" or not self._is_on_device(value):
-            on_host = spec.name in self._artefact.platform.host_inputs
-            device = tvm_ffi.device("cpu") if on_host else self._device
-            return [to_tensor(array, device) for array in as_arguments(spec, value)]
-        tensor = tvm_ffi.from_dlpack(value)
-        check_shape(spec, tensor)
-        if (
-            str(tensor.dtype) != spec.dtype
-            or not tensor.is_contiguous()
-            or tensor.device != self._device
-        ):
-            raise InvalidInputError(
-                f"input {spec.name!r} is on a device, "
-                f"so it must be contiguous {spec.dtype} on {self._device}"
-            )
-        return [tensor]
-
-
-def model_of(artefact: Artefact) -> Model:
-    return (CudaModel if artefact.platform.device == "cuda" else Model)(artefact)
-
-
-def _merge(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
-    if not hasattr(inputs, "keys"):
-        raise InvalidInputError(f"inputs go by name, in a mapping, not a {type(inputs).__name__}")
-    if twice := sorted(named.keys() & set(inputs.keys())):
-        raise InvalidInputError(f"input {twice[0]!r} is given twice")
-    return {**inputs, **named}
-
-
 def _check_platform(platform: Platform) -> None:
     if platform.tvm_version.split(".")[:2] != tvm_version().split(".")[:2]:
         problem = f"TVM {platform.tvm_version}, and this is TVM {tvm_version()}"
@@ -251,10 +181,3 @@ def _check_platform(platform: Platform) -> None:
     else:
         return
     raise InvalidModelError(f"the model was compiled for {problem}; compile it again")
-
-
-def load(path: str | os.PathLike[str]) -> Model:
-    """Opens a saved model. It holds native code: trust it as you would a program."""
-    model = model_of(artefacts.load(Path(path)))
-    model._start()
-    return model

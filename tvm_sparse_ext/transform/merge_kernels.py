@@ -7,18 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 from tvm.target import Target
 
 from ..kernels.driver import Driver, allocator, as_subroutine, sizes_for
 from ..limits import DEFAULT_MEMORY_LIMIT
-from ..op.checks import AFTER
 from ..relax_utils import (
-    COPY,
     GET_ITEM,
     add_kernel,
-    bound_value,
-    callee_name,
     known_shape,
     map_operands,
     shape_expr,
@@ -27,12 +23,21 @@ from ..relax_utils import (
     with_blocks,
     without_unused_kernels,
 )
-from ..tir_utils import Expr, dtype_of, product, same, same_shape, symbols_in
-from .rewriting import definitions, reads
-
-# TVM's passes for bfloat16 and float8 fail on pointers.
-_POINTER_DTYPES = ("int", "uint", "bool", "float16", "float32", "float64")
-_KERNEL, _RESHAPE, _READ_SIZES = "relax.call_tir", "relax.reshape", "relax.tensor_to_shape"
+from ..tir_utils import Expr, dtype_of, product, same_shape, symbols_in
+from .rewriting import reads
+from .steps import (
+    KERNEL,
+    READ_SIZES,
+    RESHAPE,
+    Step,
+    is_mergeable,
+    last_readers,
+    results_among,
+    size_sources,
+    sources_of,
+    split_off_last,
+    steps_of,
+)
 
 
 def MergeKernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
@@ -76,91 +81,19 @@ class _Module:
         return self._subroutines[kernel]
 
 
-@dataclass(eq=False)
-class _Step:
-    binding: relax.Binding
-    #: The variables and symbols that it defines, and those that it needs.
-    names: list[Expr]
-    needs: set[Expr]
-    callee: str
-    #: The checks that it waits for, without reading them.
-    waits: set[Expr]
-
-    @property
-    def can_fail(self) -> bool:
-        """Of a step that is not a kernel: whether it relies on an earlier check."""
-        value, ty = self.binding.value, self.binding.var.ty
-        if self.callee == _RESHAPE:
-            return not same(product(shape_of(value.args[0])), product(shape_of(value)))
-        if isinstance(self.binding, relax.MatchCast) and isinstance(ty, relax.TensorType):
-            return not same_shape(shape_of(value), shape_of(self.binding.var))
-        return isinstance(self.binding, relax.MatchCast) and len(self.names) <= ty.ndim
-
-
-def _is_plain(ty: Any) -> bool:
-    if isinstance(ty, tvm.ir.TupleType):
-        return all(map(_is_plain, ty.fields))
-    if isinstance(ty, relax.TensorType):
-        has_pointer = ty.dtype is not None and str(ty.dtype.dtype).startswith(_POINTER_DTYPES)
-        return has_pointer and known_shape(ty) is not None
-    return isinstance(ty, relax.ShapeType) and ty.ndim >= 0
-
-
-def _is_mergeable(mod: tvm.IRModule, step: _Step) -> bool:
-    value = step.binding.value
-    if step.callee == _KERNEL:
-        operands = [x for x in value.args[1].fields if not tvm.ir.is_prim_expr(x)]
-        fits = all(isinstance(x.ty, relax.TensorType) and _is_plain(x.ty) for x in operands)
-        return fits and _is_plain(value.ty) and _takes_pointers(mod[value.args[0]])
-    if step.callee == GET_ITEM:
-        return isinstance(value.args[0].ty, relax.AnyType)  # a weight
-    if step.callee in (_RESHAPE, _READ_SIZES, COPY):
-        return _is_plain(value.args[0].ty) and _is_plain(value.ty)
-    if isinstance(step.binding, relax.MatchCast):
-        is_tuple = isinstance(value.ty, tvm.ir.TupleType)
-        return not is_tuple and _is_plain(value.ty) and _is_plain(step.binding.ty)
-    passes_on = isinstance(value, tvm.ir.Var | tvm.ir.Constant | relax.Tuple | relax.TupleGetItem)
-    return passes_on and not tvm.ir.is_prim_expr(value)
-
-
-def _takes_pointers(kernel: Any) -> bool:
-    if not isinstance(kernel, tirx.PrimFunc):
-        return False
-    buffers = list(filter(tirx.is_buffer_var, kernel.params))
-    scalars = list(filter(tvm.ir.is_prim_var, kernel.params))
-    return len(buffers) + len(scalars) == len(kernel.params) and not any(x.strides for x in buffers)
-
-
-def _steps_of(function: relax.Function) -> list[_Step]:
-    bindings = [binding for block in function.body.blocks for binding in block.bindings]
-    named = definitions(bindings, symbols_in([x.ty for x in function.params]))
-    steps: list[_Step] = []
-    latest_check: list[Expr] = []
-    for binding, names in zip(bindings, named, strict=True):
-        waits = set(latest_check)
-        if AFTER.matches(binding.value):
-            waits.update(variables_in(binding.value))
-            binding = bound_value(binding, binding.var, binding.value.args[0])
-        needs = set(reads(binding)).difference(names)
-        steps.append(_Step(binding, names, needs, callee_name(binding.value), waits))
-        if steps[-1].callee == _KERNEL and not variables_in(binding.value):
-            latest_check = [binding.var]  # a check of sizes, which all later steps may rely on
-    return steps
-
-
 def _merge_function(module: _Module, function: relax.Function) -> relax.Function:
-    steps = _steps_of(function)
+    steps = steps_of(function)
     groups = [
         (mergeable, list(group))
-        for mergeable, group in itertools.groupby(steps, lambda s: _is_mergeable(module.mod, s))
+        for mergeable, group in itertools.groupby(steps, lambda s: is_mergeable(module.mod, s))
     ]
     result = function.body.body
     wanted = {*variables_in(result), *symbols_in([result, result.ty])}
     backwards: list[relax.Binding] = []
     for mergeable, group in reversed(groups):
         while group:
-            group, run = _split(group, wanted) if mergeable else ([], group)
-            if mergeable and any(step.callee == _KERNEL for step in run):
+            group, run = split_off_last(group, wanted) if mergeable else ([], group)
+            if mergeable and any(step.callee == KERNEL for step in run):
                 merged = _Run(module, run, wanted).bindings()
             else:
                 merged = [step.binding for step in run]
@@ -200,47 +133,6 @@ def _check_parameters_once(
     return with_blocks(function, [block], [untyped.get(x, x) for x in function.params])
 
 
-def _sources(steps: Sequence[_Step], wanted: set[Expr]) -> list[_Step]:
-    """The steps that define what is wanted, as far back as the results of kernels."""
-    wanted, found = set(wanted), []
-    for step in reversed(steps):
-        if wanted.intersection(step.names):
-            found.append(step)
-            is_kernel = step.callee == _KERNEL
-            wanted.update(symbols_in([step.binding.value.ty]) if is_kernel else step.needs)
-    return found[::-1]
-
-
-def _results(steps: Sequence[_Step], wanted: set[Expr]) -> list[_Step]:
-    return [step for step in _sources(steps, wanted) if step.callee == _KERNEL]
-
-
-def _size_sources(steps: Sequence[_Step], results: Sequence[_Step]) -> list[_Step]:
-    """What the VM must have done before it can allocate these results."""
-    return _sources(steps, set(symbols_in([step.binding.value.ty for step in results])))
-
-
-def _split(steps: Sequence[_Step], wanted: set[Expr]) -> tuple[list[_Step], list[_Step]]:
-    """Earlier steps, and as few as must wait for them because the VM needs sizes from them."""
-    late = [
-        result
-        for result in _results(steps, wanted)
-        if any(s.callee == _KERNEL or s.can_fail for s in _size_sources(steps, [result]))
-    ]
-    needed = {name for step in _size_sources(steps, late) for name in step.names}
-    for step in reversed(steps):
-        if needed.intersection(step.names):
-            needed.update(step.needs, step.waits)
-    postponed = {step.binding.var for step in late} - needed
-    first: list[_Step] = []
-    last: list[_Step] = []
-    for step in steps:
-        waits = not late or postponed.intersection([step.binding.var, *step.needs, *step.waits])
-        (last if waits else first).append(step)
-        postponed.update(step.names if waits else ())
-    return first, last
-
-
 @dataclass(eq=False)
 class _Memory:
     """A tensor, under whatever shape, that a kernel of the run writes."""
@@ -252,12 +144,12 @@ class _Run:
     """Does in a driver what the VM would do. A value is a `_Memory`, a list for a tuple or a
     shape, or else the Relax value itself, which the VM then holds before the run."""
 
-    def __init__(self, module: _Module, steps: Sequence[_Step], wanted: set[Expr]) -> None:
+    def __init__(self, module: _Module, steps: Sequence[Step], wanted: set[Expr]) -> None:
         self._module, self._steps = module, steps
         self._driver = Driver(module.allocator, module.memory_limit)
         self._bb = relax.BlockBuilder()
-        self._early = set(_size_sources(steps, _results(steps, wanted)))
-        self._wanted = set(_sources(steps, wanted))
+        self._early = set(size_sources(steps, results_among(steps, wanted)))
+        self._wanted = set(sources_of(steps, wanted))
         self._values: dict[Expr, Any] = {}
         self._inputs: dict[Expr, Expr] = {}
         self._outputs: list[Expr] = []
@@ -265,11 +157,11 @@ class _Run:
         self._after: list[relax.Binding] = []
 
     def bindings(self) -> list[relax.Binding]:
-        ends = _last_readers(self._steps)
+        ends = last_readers(self._steps)
         for step in self._steps:
             if step in self._early or self._is_for_the_vm(step):
                 self._before.append(step.binding)
-            elif step.callee == _KERNEL:
+            elif step.callee == KERNEL:
                 self._call(step)
             else:
                 self._values[step.binding.var] = self._follow(step)
@@ -291,7 +183,7 @@ class _Run:
         bindings.append(relax.VarBinding(relax.Var("gv", value.ty), value))
         return bindings[-1].var
 
-    def _is_for_the_vm(self, step: _Step) -> bool:
+    def _is_for_the_vm(self, step: Step) -> bool:
         """It takes apart what the VM holds, or only gives that another name."""
         value = step.binding.value
         if isinstance(step.binding, relax.MatchCast) and isinstance(value.ty, relax.TensorType):
@@ -314,11 +206,11 @@ class _Run:
             self._inputs[value] = self._driver.add_input(shape_of(value), dtype_of(value))
         return self._inputs[value]
 
-    def _follow(self, step: _Step) -> Any:
+    def _follow(self, step: Step) -> Any:
         binding, value, driver = step.binding, step.binding.value, self._driver
-        if step.callee == _READ_SIZES:
+        if step.callee == READ_SIZES:
             return driver.read(self._pointer(value.args[0]), value.ty.ndim, dtype_of(value.args[0]))
-        if step.callee == _RESHAPE and step.can_fail:
+        if step.callee == RESHAPE and step.can_fail:
             driver.require_equal(
                 *(driver.value(product(shape_of(x))) for x in (value.args[0], value))
             )
@@ -339,7 +231,7 @@ class _Run:
                     driver.require_equal(size, driver.value(name))
         return self._value(value)
 
-    def _call(self, step: _Step) -> None:
+    def _call(self, step: Step) -> None:
         call, driver = step.binding.value, self._driver
         operands = list(call.args[1].fields)
         arguments = [None if tvm.ir.is_prim_expr(x) else self._pointer(x) for x in operands]
@@ -374,20 +266,3 @@ class _Run:
             relax.ExternFunc("vm.builtin.reshape"), [tensor, shape_expr(shape)], ty_args=[result.ty]
         )
         return self._bind(self._after, view)
-
-
-def _last_readers(steps: Sequence[_Step]) -> dict[_Step, list[_Step]]:
-    """For a step, the kernels whose results nothing after it reads."""
-    roots: dict[Expr, set[_Step]] = {}
-    last: dict[_Step, _Step] = {}
-    for step in steps:
-        read = {root for name in step.needs for root in roots.get(name, ())}
-        if step.callee == _KERNEL:
-            roots[step.binding.var], last[step] = {step}, step
-        elif step.callee != _READ_SIZES:
-            roots[step.binding.var], read = read, set()
-        last.update(dict.fromkeys(read, step))
-    ends: dict[_Step, list[_Step]] = {}
-    for kernel, reader in last.items():
-        ends.setdefault(reader, []).append(kernel)
-    return ends

@@ -253,3 +253,12 @@ case(
     bad(f32([1, 2]), i32([99])),
     bad(f32([-0.5]), i32([0])),
 )
+WIDE_RANGE = np.concatenate(
+    [np.geomspace(1e-37, 1e38, 999), np.linspace(0, 9, 999)], dtype="float32"
+)
+case("logarithms", each("Log", "Log1p"), WIDE_RANGE, f32([0, -0.0, -0.5, -1, -2, INF, -INF, NAN]))
+case(
+    "error functions",
+    each("Erf", "Erfc", "Softplus"),
+    np.concatenate([-WIDE_RANGE[999:], WIDE_RANGE[999:]]),
+)

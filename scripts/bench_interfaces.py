@@ -1,0 +1,93 @@
+"""Times models through each way to call them, at batch sizes that nothing was tuned to."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import tvm
+from bench_models import exported
+from bench_support import check, print_table
+from tvm import relax
+
+import tvm_sparse_ext as tse
+from tvm_sparse_ext import targets, timing
+from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.runtime.input_files import json_string
+from tvm_sparse_ext.runtime.inputs import as_arguments
+
+MODELS = ["safe_mean", "dlrm", "gcn", "ctc_roundtrip", "wide_deep", "tf_example", "wide_1"]
+BATCHES = [7, 3001]
+PIPELINES = ["tvm_sparse", "default"]
+
+
+def on_the_vm(mod, pipeline):
+    """A function from inputs to a call on TVM's tensors, which are made beforehand."""
+    executable = relax.build(mod, targets.host_target(), relax_pipeline=pipeline)
+    main, specs = (
+        relax.VirtualMachine(executable, tvm.cpu())["main"],
+        tse.api.signature_of(mod).inputs,
+    )
+
+    def bind(inputs):
+        tensors = [tvm.runtime.tensor(x) for s in specs for x in as_arguments(s, inputs[s.name])]
+        return lambda _: main(*tensors)
+
+    return bind
+
+
+def command_seconds(*arguments):
+    durations = []
+    for _ in range(5):
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "tvm_sparse_ext", *arguments]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        durations.append(time.perf_counter() - start)
+    return statistics.median(durations)
+
+
+def write_request(path, inputs):
+    lists = {name: array.tolist() for name, array in inputs.items()}
+    path.write_text(json.dumps({"inputs": lists}, default=json_string))
+
+
+def rows(name, folder):
+    path, make_inputs = exported(name, folder)
+    mod = tse.from_tensorflow(path)
+    model, machines = (
+        tse.compile(mod),
+        {pipeline: on_the_vm(mod, pipeline) for pipeline in PIPELINES},
+    )
+    model.save(folder / "model.tvm")
+    reference = reference_model(path, model.signature)
+    for batch in BATCHES:
+        inputs = {key: np.array(value) for key, value in make_inputs(batch, 0).items()}
+        check(model, reference, inputs)
+        engines = {"TensorFlow": reference, "Python": model}
+        engines |= {pipeline: bind(inputs) for pipeline, bind in machines.items()}
+        seconds = list(timing.time_engines(engines, [inputs]).values())
+        write_request(folder / "inputs.json", inputs)
+        seconds.append(
+            command_seconds("run", folder / "model.tvm", "--inputs", folder / "inputs.json")
+        )
+        yield [name, str(batch), *map(timing.show, seconds)]
+
+
+def all_rows(names):
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from rows(name, Path(folder))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="model names")
+    ways = ["`tse.compile`", *(f"`relax.build`, {name}" for name in PIPELINES), "`tvm-sparse run`"]
+    print_table(
+        ["model", "batch", "TensorFlow", *ways], all_rows(parser.parse_args().only or MODELS)
+    )

@@ -1,0 +1,43 @@
+"""What the converters' declarations say about a whole graph."""
+
+from collections.abc import Mapping
+
+from ..errors import UnsupportedOpError
+from .graph import Node
+from .registry import CONVERTERS
+
+_NAMED_NODES = 3
+
+
+def used_as_sizes(order: list[Node]) -> set[Node]:
+    """The nodes whose results end up as sizes, directly or through shape arithmetic."""
+    wanted: set[Node] = set()
+    for node in reversed(order):
+        if converter := CONVERTERS.get(node.op):
+            passes_on = converter.folds and node in wanted
+            wanted.update(
+                tensor.node
+                for position, tensor in enumerate(node.inputs)
+                if passes_on or position in converter.sizes
+            )
+    return wanted
+
+
+def infer_ranks(order: list[Node]) -> None:
+    """Gives a placeholder of unknown rank the rank that an operator which reads it demands."""
+    for node in order:
+        ranks = CONVERTERS[node.op].ranks if node.op in CONVERTERS else {}
+        for position, (source, _) in enumerate(node.inputs):
+            while source.op == "Identity" and source.inputs and position in ranks:
+                source = source.inputs[0].node
+            if position in ranks and source.op == "Placeholder" and source.attrs["shape"] is None:
+                source.attrs["shape"] = [None] * ranks[position]
+
+
+def refuse_unsupported(unsupported: Mapping[str, list[str]]) -> None:
+    lines = []
+    for what, names in sorted(unsupported.items()):
+        shown = [*map(repr, names[:_NAMED_NODES]), *["..."][: len(names) > _NAMED_NODES]]
+        lines.append(f"\n  {repr(what)[1:-1]} ({len(names)}x): {', '.join(shown)}")
+    if lines:
+        raise UnsupportedOpError("the model has unsupported operators:" + "".join(lines))

@@ -1,0 +1,53 @@
+"""The parameters of an imported `main`, and its signature."""
+
+import dataclasses
+import re
+from typing import Any
+
+from tvm import relax
+
+from .. import op
+from ..errors import InvalidModelError
+from ..relax_utils import tensor_spec, tensor_type
+from ..signature import TensorSpec
+from .context import Context
+from .graph import Graph
+from .string_values import from_spans
+from .values import Value
+
+
+def specs_of(groups: dict[str, list[Any]]) -> tuple[TensorSpec, ...]:
+    specs = ((tensor_spec(name, group[0]), len(group) > 1) for name, group in groups.items())
+    return tuple(dataclasses.replace(s, dtype="string") if is_text else s for s, is_text in specs)
+
+
+def parameters_of(c: Context, graph: Graph, unused: list[str]) -> dict[str, list[relax.Var]]:
+    """For each input whose type Relax can take. Strings take two: their ends, and the bytes."""
+    parameters = {}
+    for name, node in graph.inputs.items():
+        dtype, shape = node.attrs["dtype"], node.attrs["shape"]
+        is_text = dtype == "string" and name not in unused
+        if not is_text and not re.fullmatch(r"bool|(u?int|b?float)(8|16|32|64)", dtype):
+            continue
+        if shape is not None:
+            sizes = [c.new_size("n") if size is None else size for size in shape]
+            parameters[name] = [relax.Var(name, tensor_type(sizes, "int64" if is_text else dtype))]
+            if is_text:
+                data = tensor_type([c.new_size("bytes")], "uint8")
+                parameters[name].append(relax.Var(f"{name}.bytes", data))
+        elif name not in unused:
+            raise InvalidModelError(
+                f"input {name!r} has no known rank; give one, as in shape={{{name!r}: [None, 2]}}"
+            )
+    return parameters
+
+
+def input_value(c: Context, name: str, group: list[relax.Var]) -> Value:
+    # Kernels name their buffers after their operands, and a model's names are not code.
+    value, *data = (
+        c.adopt(x if re.fullmatch(r"[A-Za-z]\w*", x.name, re.ASCII) else c.bb.emit(x))
+        for x in group
+    )
+    if not data:
+        return value
+    return from_spans(c, data[0], c.apply(op.string_spans, data[0], value, node=f"input {name!r}"))
