@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import tvm
 from cases.table import normal
-from harness import assert_outputs, named, operators_in, oracle, stock, trace
+from harness import assert_outputs, named, operators_in, oracle, relax_module, stock, trace
 from tvm import relax
 
 import tvm_sparse_ext as tse
@@ -137,3 +137,35 @@ def test_results_of_a_hand_written_module_do_not_share_memory():
     ]
     arrays = [given, *results]
     assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
+
+
+def drivers_in(function, *specs):
+    lowered = tse.api.lower(tse.from_tensorflow(trace(function, *specs)), targets.host_target())
+    values = (b.value for block in lowered.mod["main"].body.blocks for b in block.bindings)
+    callees = [getattr(getattr(value, "op", None), "name_hint", "") for value in values]
+    return sum(name.startswith("driver") for name in callees)
+
+
+def test_only_the_size_of_a_result_takes_a_further_driver():
+    def filtered(x):
+        for bound in range(4):
+            x = tf.unique(tf.boolean_mask(x, x > bound)).y
+        return x
+
+    vector = [None], "int64"
+    assert drivers_in(lambda x: tf.reduce_sum(filtered(x)), vector) == 1
+    assert drivers_in(lambda x: [tf.unique(x).y, tf.reduce_sum(filtered(x))], vector) == 2
+
+
+def test_a_driver_keeps_the_checks_of_a_hand_written_module():
+    n, m = (tvm.tirx.Var(name, "int64") for name in "nm")
+
+    def main(bb, x, y, z):
+        x = bb.match_cast(bb.emit(x + y), relax.TensorType([m], "float32"))
+        return relax.op.exp(bb.emit(relax.op.reshape(bb.emit(x * z), [2, 2])))
+
+    model = tse.compile(relax_module(main, *(relax.TensorType([k], "float32") for k in (n, n, m))))
+    assert model(named(*np.zeros((3, 4))))["output_0"].tolist() == [[1, 1], [1, 1]]
+    for lengths in ((4, 3, 4), (4, 4, 5), (3, 3, 3)):
+        with pytest.raises(tse.Error):
+            model(named(*map(np.zeros, lengths)))

@@ -145,6 +145,23 @@ def test_a_huge_shape_is_refused_under_a_memory_cap(saved, shape):
     assert run_script(saved, script).stdout == "[1]\n"
 
 
+def test_an_allocation_that_the_machine_refuses_leaks_nothing(tmp_path):
+    def last(small, large):
+        return tf.gather(tf.cumsum(tf.range(small)), tf.cumsum(tf.zeros([large], tf.int32))[-1])
+
+    tse.compile(trace(last, ([], "int32"), ([], "int32"))).save(tmp_path / "model.tvm")
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+        for _ in range(300):
+            try:
+                model(x0=2**22, x1=2**30)
+            except tse.InvalidInputError:
+                pass
+        print(model(x0=2**22, x1=5)["output_0"])"""
+    assert run_script(tmp_path / "model.tvm", script).stdout == "0\n"
+
+
 def test_cross_compiling_for_aarch64_gives_object_code(exported, tmp_path):
     options = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}
     target = targets.resolve(options)

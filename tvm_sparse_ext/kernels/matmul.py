@@ -26,7 +26,8 @@ class VectorUnit:
     registers: int
 
     @classmethod
-    def of(cls, target: Target) -> "VectorUnit":
+    def current(cls) -> "VectorUnit":
+        target = Target.current(allow_none=True) or Target("llvm")
         features = set(map(str, codegen.llvm_get_cpu_features(target)))
         if "avx512f" in features:
             return cls(512, 32)
@@ -78,7 +79,7 @@ def packed_matmul(
     dtype = str(left.dtype)
     *batch_shape, panel_count, depth, width = panels.shape
     batches, rows = product(batch_shape), product(left.shape[len(batch_shape) : -1])
-    unit = VectorUnit.of(Target.current(allow_none=True) or Target("llvm"))
+    unit = VectorUnit.current()
     lanes = unit.lanes(dtype)
     height = min(unit.tile_rows(int(width), dtype), static(rows) or _TALLEST_TILE)
     block_rows = min(height * _BLOCK_TILES, static(rows) or height * _BLOCK_TILES)

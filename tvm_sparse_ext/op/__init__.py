@@ -21,7 +21,7 @@ from .indexing import (
     weighted_index,
     window,
 )
-from .matmul import pack_panels, packed_matmul
+from .matmul import matmul, pack_panels, packed_matmul
 from .ordering import merge_rows, run_ids, search_sorted, sort_order, top_positions
 from .reshape import sparse_reshape
 from .segment import segment_count, segment_reduce
@@ -63,6 +63,7 @@ __all__ = [
     "iota",
     "join_strings",
     "locate_features",
+    "matmul",
     "matrix_diag_part",
     "matrix_set_diag",
     "merge_rows",

@@ -1,18 +1,70 @@
-"""The matrix product that the tuned CPU pipeline turns `matmul` into."""
+"""Matrix products. TVM's default pipeline leaves its own a hundred times slower on a CPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tvm import relax
 
 from ..kernels import matmul as kernels
-from ..relax_utils import tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, same, same_shape, simplify
+from ..relax_utils import known_shape, shape_expr, shape_of, tensor_type
+from ..tir_utils import Dim, Expr, dtype_of, on_gpu, same, same_shape, simplify, static
 from .definition import Operator
+from .dense import reduce
+from .indexing import broadcast
 from .kernel_calls import call_kernel
 from .operands import expect, tensor_shape
 
+MATMUL = Operator("matmul")
 PACK_PANELS = Operator("pack_panels")
 PACKED_MATMUL = Operator("packed_matmul")
+
+
+@MATMUL.builder
+def matmul(left: Expr, right: Expr) -> relax.Call:
+    """`relax.op.matmul`, which on a CPU becomes `packed_matmul` where it can."""
+    return MATMUL(left, right)
+
+
+def _stock_product(left: Expr, right: Expr) -> relax.Call:
+    return relax.BlockBuilder().normalize(relax.op.matmul(left, right))
+
+
+@MATMUL.relation
+def _product_type(left: Expr, right: Expr) -> Any:
+    return _stock_product(left, right).ty
+
+
+@MATMUL.legalization
+def _legalize_product(bb: relax.BlockBuilder, left: Expr, right: Expr) -> Expr:
+    call = _stock_product(left, right)
+    faster = None if on_gpu() else cpu_product(bb.emit, call)
+    return call if faster is None else faster
+
+
+def cpu_product(emit: Callable[[Expr], Expr], call: relax.Call) -> Expr | None:
+    """The call of either `matmul` in operators that suit a CPU, if its operands allow."""
+    left, right = call.args
+    if not known_shape(call.ty) or min(x.ty.ndim for x in call.args) < 2:
+        return None
+    (*batch, _, columns), depth = shape_of(call), shape_of(right)[-2]
+    is_float = {dtype_of(x) for x in (left, right, call)} in ({"float32"}, {"float64"})
+    is_empty = 0 in map(static, [*shape_of(left), *shape_of(right)])
+    if not is_float or is_empty or not same(shape_of(left)[-1], depth):
+        return None
+    if right.ty.ndim == 2 and static(columns) == 1 and static(depth):
+        # Its vectors can only run along the depth. It also fuses with its neighbours like this.
+        terms = emit(relax.op.multiply(left, emit(relax.op.reshape(right, [depth]))))
+        sums = emit(reduce(terms, combiner="sum", axes=[left.ty.ndim - 1]))
+        return relax.op.reshape(sums, shape_expr(shape_of(call)))
+    if right.ty.ndim > 2:
+        left, right = (
+            x
+            if same_shape(shape_of(x)[:-2], batch)
+            else emit(broadcast(x, [*batch, *shape_of(x)[-2:]]))
+            for x in (left, right)
+        )
+    width = kernels.VectorUnit.current().panel_width(columns, dtype_of(call))
+    return packed_matmul(left, emit(pack_panels(right, width)), columns)
 
 
 @PACK_PANELS.builder

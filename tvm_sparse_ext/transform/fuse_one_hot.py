@@ -65,7 +65,7 @@ def _hot_ids(block: Block, piece: Expr) -> Expr | None:
 
 
 def _fuse(block: Block, value: Expr) -> Expr | None:
-    if block.call(value, "matmul") is None or any(x.ty.ndim != 2 for x in value.args):
+    if matching.matmul(block, value) is None or any(x.ty.ndim != 2 for x in value.args):
         return None
     pieces, weights = _pieces(block, value.args[0]), block.origin(value.args[1])
     ids = [_hot_ids(block, piece) for piece in pieces]

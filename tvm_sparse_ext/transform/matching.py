@@ -9,6 +9,7 @@ from tvm import relax
 
 from ..op.dense import ELEMENTWISE, REDUCE
 from ..op.indexing import BROADCAST, GATHER, WINDOW
+from ..op.matmul import MATMUL
 from ..op.selection import NONZERO
 from ..relax_utils import attributes_of, constant_array, is_constant, known_shape, shape_of
 from ..tir_utils import Expr, as_expr, dtype_of, is_integer, same, same_shape, static, substitute
@@ -30,6 +31,11 @@ def is_elementwise(value: Expr) -> bool:
 def function_call(block: Block, value: Expr, function: str) -> relax.Call | None:
     call = block.call(value, ELEMENTWISE)
     return call if call is not None and attributes_of(call)["function"] == function else None
+
+
+def matmul(block: Block, value: Expr) -> relax.Call | None:
+    call = block.call(value, MATMUL)
+    return block.call(value, "matmul") if call is None else call
 
 
 def unbroadcast(block: Block, value: Expr) -> Expr:

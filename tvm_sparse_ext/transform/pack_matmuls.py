@@ -5,9 +5,9 @@ from tvm import relax
 from tvm.target import Target
 
 from .. import op
-from ..kernels.matmul import ACTIVATIONS, VectorUnit
-from ..op.matmul import PACKED_MATMUL
-from ..relax_utils import attributes_of, known_shape, shape_expr, shape_of
+from ..kernels.matmul import ACTIVATIONS
+from ..op.matmul import PACKED_MATMUL, cpu_product
+from ..relax_utils import attributes_of, shape_expr, shape_of
 from ..tir_utils import Expr, dtype_of, product, same, same_shape, static
 from . import matching
 from .rewriting import Block, block_pass
@@ -33,32 +33,8 @@ def PackMatmuls() -> tvm.transform.Pass:
 
 
 def _pack(block: Block, value: Expr) -> Expr | None:
-    call = block.call(value, "matmul")
-    if call is None or not known_shape(call.ty) or min(x.ty.ndim for x in call.args) < 2:
-        return None
-    left, right = call.args
-    *batch, _, columns = shape_of(call)
-    dtypes = {dtype_of(x) for x in (left, right, call)}
-    if dtypes not in ({"float32"}, {"float64"}) or not same(
-        shape_of(left)[-1], shape_of(right)[-2]
-    ):
-        return None
-    if 0 in map(static, [*shape_of(left), *shape_of(right)]):
-        return None
-    if right.ty.ndim == 2 and static(columns) == 1 and static(shape_of(right)[0]):
-        # Its vectors can only run along the depth. It also fuses with its neighbours like this.
-        terms = relax.op.multiply(left, block.emit(relax.op.reshape(right, shape_of(right)[:1])))
-        sums = op.reduce(block.emit(terms), combiner="sum", axes=[left.ty.ndim - 1])
-        return relax.op.reshape(block.emit(sums), shape_expr(shape_of(call)))
-    if right.ty.ndim > 2:
-        left, right = (
-            x
-            if same_shape(shape_of(x)[:-2], batch)
-            else block.emit(op.broadcast(x, [*batch, *shape_of(x)[-2:]]))
-            for x in (left, right)
-        )
-    width = VectorUnit.of(Target.current()).panel_width(columns, dtype_of(call))
-    return op.packed_matmul(left, block.emit(op.pack_panels(right, width)), columns)
+    call = matching.matmul(block, value)
+    return None if call is None else cpu_product(block.emit, call)
 
 
 def _open_product(block: Block, value: Expr) -> relax.Call | None:

@@ -29,7 +29,7 @@ def matrix_product(c: Context, x: Value, y: Value, flip_x: bool, flip_y: bool) -
     zero, shape = c.scalar(0, x.dtype), [*batch, x.shape[-2], y.shape[-1]]
     if static(depth) == 0:
         return c.broadcast_to(zero, shape)
-    result = c.apply(relax.op.matmul, x, y)
+    result = c.apply(op.matmul, x, y)
     if static(depth) is None:  # TVM's leaves its result uninitialised at a depth of zero
         return c.apply(relax.op.where, Value.of_elements(depth > 0, "bool"), result, zero)
     return result
