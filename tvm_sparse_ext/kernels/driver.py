@@ -17,6 +17,7 @@ from ..tir_utils import (
     kernel_function,
     pointer_variable,
     product,
+    same,
     select,
     static,
     subroutine,
@@ -51,6 +52,21 @@ def as_subroutine(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
 def sizes_for(kernel: tirx.PrimFunc, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
     """The sizes that the kernel would have read from tensors of these shapes."""
     return [shapes[place][axis] for place, axis in _size_places(kernel).values()]
+
+
+def unproven_sizes(kernel: tirx.PrimFunc, shapes: Sequence[Sequence[Dim]]) -> list[tuple[Dim, Dim]]:
+    """The given and the expected sizes that the kernel would have compared, and that may differ.
+    The shape of a scalar is its value."""
+    values = dict(zip(_size_places(kernel), map(as_expr, sizes_for(kernel, shapes)), strict=True))
+    pairs = list(zip(kernel.params, shapes, strict=True))
+    values |= {x: as_expr(shape[0]) for x, shape in pairs if not tirx.is_buffer_var(x)}
+    sizes = (
+        (given, substitute(own, values))
+        for x, shape in pairs
+        if tirx.is_buffer_var(x)
+        for given, own in zip(shape, x.shape, strict=True)
+    )
+    return [(given, expected) for given, expected in sizes if not same(given, expected)]
 
 
 def _size_places(kernel: tirx.PrimFunc) -> dict[Expr, tuple[int, int]]:

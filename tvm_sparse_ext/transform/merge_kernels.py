@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from ..kernels.driver import Driver, allocator, as_subroutine, sizes_for
+from ..kernels.driver import Driver, allocator, as_subroutine, sizes_for, unproven_sizes
 from ..limits import DEFAULT_MEMORY_LIMIT
 from ..relax_utils import (
     GET_ITEM,
@@ -33,6 +33,7 @@ from .steps import (
     is_mergeable,
     last_readers,
     results_among,
+    results_of,
     size_sources,
     sources_of,
     split_off_last,
@@ -233,20 +234,17 @@ class _Run:
 
     def _call(self, step: Step) -> None:
         call, driver = step.binding.value, self._driver
-        operands = list(call.args[1].fields)
-        arguments = [None if tvm.ir.is_prim_expr(x) else self._pointer(x) for x in operands]
-        arguments = [
-            driver.value(x) if a is None else a for x, a in zip(operands, arguments, strict=True)
-        ]
-        is_tuple = isinstance(call.ty, tvm.ir.TupleType)
-        results = [relax.Var("result", ty) for ty in (call.ty.fields if is_tuple else [call.ty])]
+        kernel, operands = self._module.mod[call.args[0]], call.args[1].fields
+        is_tuple, results = isinstance(call.ty, tvm.ir.TupleType), results_of(call)
+        pointers = {x: self._pointer(x) for x in operands if not tvm.ir.is_prim_expr(x)}
+        arguments = [pointers[x] if x in pointers else driver.value(x) for x in operands]
+        shapes = [[x] if tvm.ir.is_prim_expr(x) else shape_of(x) for x in [*operands, *results]]
+        for pair in unproven_sizes(kernel, shapes):
+            driver.require_equal(*map(driver.value, pair))
         allocate = driver.add_output if step in self._wanted else driver.allocate
         made = [_Memory(allocate(shape_of(x), dtype_of(x))) for x in results]
-        shapes = [[] if tvm.ir.is_prim_expr(x) else shape_of(x) for x in [*operands, *results]]
-        sizes = map(driver.value, sizes_for(self._module.mod[call.args[0]], shapes))
-        driver.call(
-            self._module.subroutine(call.args[0]), [*arguments, *(x.pointer for x in made), *sizes]
-        )
+        arguments += [*(x.pointer for x in made), *map(driver.value, sizes_for(kernel, shapes))]
+        driver.call(self._module.subroutine(call.args[0]), arguments)
         self._values[step.binding.var] = made if is_tuple else made[0]
         if step in self._wanted:
             tensors = list(map(self._output, results))

@@ -17,7 +17,7 @@ from ..relax_utils import (
     shape_of,
     variables_in,
 )
-from ..tir_utils import Expr, product, same, same_shape, symbols_in
+from ..tir_utils import Expr, dtype_of, product, same, same_shape, static, symbols_in
 from .rewriting import definitions, reads
 
 # TVM's passes for bfloat16 and float8 fail on pointers.
@@ -58,9 +58,13 @@ def _is_plain(ty: Any) -> bool:
 def is_mergeable(mod: tvm.IRModule, step: Step) -> bool:
     value = step.binding.value
     if step.callee == KERNEL:
-        operands = [x for x in value.args[1].fields if not tvm.ir.is_prim_expr(x)]
-        fits = all(isinstance(x.ty, relax.TensorType) and _is_plain(x.ty) for x in operands)
-        return fits and _is_plain(value.ty) and _takes_pointers(mod[value.args[0]])
+        kernel, operands = mod[value.args[0]], [*value.args[1].fields, *results_of(value)]
+        is_known = isinstance(kernel, tirx.PrimFunc) and bool(kernel.attrs.get("s_tir"))
+        return (
+            is_known
+            and len(kernel.params) == len(operands)
+            and all(map(_fits, operands, kernel.params))
+        )
     if step.callee == GET_ITEM:
         return isinstance(value.args[0].ty, relax.AnyType)  # a weight
     if step.callee in (RESHAPE, READ_SIZES, COPY):
@@ -72,12 +76,20 @@ def is_mergeable(mod: tvm.IRModule, step: Step) -> bool:
     return passes_on and not tvm.ir.is_prim_expr(value)
 
 
-def _takes_pointers(kernel: Any) -> bool:
-    if not isinstance(kernel, tirx.PrimFunc):
+def _fits(operand: Expr, parameter: Expr) -> bool:
+    """Whether a plain pointer or a number is all that the parameter needs of the operand."""
+    if not tirx.is_buffer_var(parameter):
+        return tvm.ir.is_prim_expr(operand) and operand.ty == parameter.ty
+    if not isinstance(operand.ty, relax.TensorType) or not _is_plain(operand.ty):
         return False
-    buffers = list(filter(tirx.is_buffer_var, kernel.params))
-    scalars = list(filter(tvm.ir.is_prim_var, kernel.params))
-    return len(buffers) + len(scalars) == len(kernel.params) and not any(x.strides for x in buffers)
+    alike = (dtype_of(operand), operand.ty.ndim) == (str(parameter.dtype), len(parameter.shape))
+    return alike and not parameter.strides and static(parameter.elem_offset) == 0
+
+
+def results_of(call: relax.Call) -> list[Expr]:
+    """Stand-ins for the tensors that a kernel writes."""
+    is_tuple = isinstance(call.ty, tvm.ir.TupleType)
+    return [relax.Var("result", ty) for ty in (call.ty.fields if is_tuple else [call.ty])]
 
 
 def steps_of(function: relax.Function) -> list[Step]:
