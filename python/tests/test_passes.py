@@ -169,3 +169,14 @@ def test_a_driver_keeps_the_checks_of_a_hand_written_module():
     for lengths in ((4, 3, 4), (4, 4, 5), (3, 3, 3)):
         with pytest.raises(tse.Error):
             model(named(*map(np.zeros, lengths)))
+
+
+def test_more_kernels_than_one_driver_takes():
+    def long(x):
+        kept = tf.boolean_mask(x, x > 0)
+        for _ in range(160):
+            x = tf.cumsum(x)
+        return tf.reduce_sum(kept) + x
+
+    model, x = tse.compile(trace(long, ([None], "int32"))), np.int32([3, -1, 2])
+    assert_outputs(model(x0=x), oracle(long, x))

@@ -93,6 +93,7 @@ def allocator() -> tirx.PrimFunc:
     """A subroutine that sets `slot[0]` to the address of `size` bytes from TVM's pool."""
     k, slot, size = Builder(), pointer_variable("uint64"), symbol("size")
     slots = k.view(slot, [1], "uint64")
+    k.require(size >= 0, OUT_OF_MEMORY)
     # The pool throws if the machine refuses, past the driver's clean-up. So ask first.
     with k.if_(size >= _PROBED_BYTES):
         status = k.let(tirx.call_extern("int32", "posix_memalign", slot, const(64), size))
@@ -148,7 +149,8 @@ class Driver:
 
     def add_output(self, shape: Sequence[Dim], dtype: str) -> Expr:
         """The caller allocates it with `output_shape`."""
-        size = self._checked_bytes(shape, dtype)
+        size = self._k.let(self._bytes(shape, dtype))
+        self._k.require(size >= 0, OUT_OF_MEMORY)
         own = [
             symbol("size") if static(size) is None else size
             for size in self.output_shape(shape, dtype)
@@ -167,11 +169,11 @@ class Driver:
         return [select(fits, product(shape), 0)]
 
     def allocate(self, shape: Sequence[Dim], dtype: str) -> Expr:
-        k, size = self._k, self._checked_bytes(shape, dtype)
+        k, size = self._k, self._bytes(shape, dtype)
         if 0 < (static(size) or 0) <= _STACK_BYTES:
             return k.stack([int(product(shape))], dtype).data
         slot = len(self._slot_of)
-        self.call(self._allocate, [tirx.address_of(self._slots[slot]), size])
+        self.call(self._allocate, [tirx.address_of(self._slots[slot]), as_expr(size)])
         pointer = k.view(k.let(self._slots[slot]), [1], dtype).data
         self._slot_of[pointer] = slot
         return pointer
@@ -215,7 +217,8 @@ class Driver:
         from_shapes = symbols_in([x.shape for x in self._inputs.values()])
         return [*from_shapes, *(self._values[name] for name in self.scalars)]
 
-    def _checked_bytes(self, shape: Sequence[Dim], dtype: str) -> Expr:
-        sizes = [self._k.let(self.value(size)) for size in shape]
-        self._k.require(fits_in(sizes, dtype, self._limit), OUT_OF_MEMORY)
-        return self._k.let(byte_count(sizes, dtype))
+    def _bytes(self, shape: Sequence[Dim], dtype: str) -> Dim:
+        """Negative if that is over the limit."""
+        sizes = list(map(self.value, shape))
+        fits, size = fits_in(sizes, dtype, self._limit), byte_count(sizes, dtype)
+        return select(fits, size, -1) if static(fits) is None else size if static(fits) else -1

@@ -1,6 +1,5 @@
 """Lets one kernel call a run of others, which spares the VM's work for each."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,14 +29,13 @@ from .steps import (
     READ_SIZES,
     RESHAPE,
     Step,
-    is_mergeable,
+    groups_of,
     last_readers,
     results_among,
     results_of,
     size_sources,
     sources_of,
     split_off_last,
-    steps_of,
 )
 
 
@@ -83,15 +81,10 @@ class _Module:
 
 
 def _merge_function(module: _Module, function: relax.Function) -> relax.Function:
-    steps = steps_of(function)
-    groups = [
-        (mergeable, list(group))
-        for mergeable, group in itertools.groupby(steps, lambda s: is_mergeable(module.mod, s))
-    ]
     result = function.body.body
     wanted = {*variables_in(result), *symbols_in([result, result.ty])}
     backwards: list[relax.Binding] = []
-    for mergeable, group in reversed(groups):
+    for mergeable, group in reversed(groups_of(module.mod, function)):
         while group:
             group, run = split_off_last(group, wanted) if mergeable else ([], group)
             if mergeable and any(step.callee == KERNEL for step in run):

@@ -1,5 +1,6 @@
 """The bindings of a lowered function as steps, and which of them can share a driver."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from .rewriting import definitions, reads
 
 # TVM's passes for bfloat16 and float8 fail on pointers.
 _POINTER_DTYPES = ("int", "uint", "bool", "float16", "float32", "float64")
+_MOST_KERNELS = 150  # LLVM takes more than linear time on one function
 KERNEL, RESHAPE, READ_SIZES = "relax.call_tir", "relax.reshape", "relax.tensor_to_shape"
 
 
@@ -55,7 +57,7 @@ def _is_plain(ty: Any) -> bool:
     return isinstance(ty, relax.ShapeType) and ty.ndim >= 0
 
 
-def is_mergeable(mod: tvm.IRModule, step: Step) -> bool:
+def _is_mergeable(mod: tvm.IRModule, step: Step) -> bool:
     value = step.binding.value
     if step.callee == KERNEL:
         kernel, operands = mod[value.args[0]], [*value.args[1].fields, *results_of(value)]
@@ -92,7 +94,7 @@ def results_of(call: relax.Call) -> list[Expr]:
     return [relax.Var("result", ty) for ty in (call.ty.fields if is_tuple else [call.ty])]
 
 
-def steps_of(function: relax.Function) -> list[Step]:
+def _steps_of(function: relax.Function) -> list[Step]:
     bindings = [binding for block in function.body.blocks for binding in block.bindings]
     named = definitions(bindings, symbols_in([x.ty for x in function.params]))
     steps: list[Step] = []
@@ -107,6 +109,16 @@ def steps_of(function: relax.Function) -> list[Step]:
         if steps[-1].callee == KERNEL and not variables_in(binding.value):
             latest_check = [binding.var]  # a check of sizes, which all later steps may rely on
     return steps
+
+
+def groups_of(mod: tvm.IRModule, function: relax.Function) -> list[tuple[bool, list[Step]]]:
+    """Consecutive steps, and whether a driver can take them."""
+    steps = _steps_of(function)
+    kernels = itertools.accumulate(int(step.callee == KERNEL) for step in steps)
+    keys = {
+        s: (_is_mergeable(mod, s), n // _MOST_KERNELS) for s, n in zip(steps, kernels, strict=True)
+    }
+    return [(key[0], list(group)) for key, group in itertools.groupby(steps, keys.__getitem__)]
 
 
 def sources_of(steps: Sequence[Step], wanted: set[Expr]) -> list[Step]:
