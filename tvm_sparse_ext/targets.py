@@ -60,11 +60,10 @@ def device_code(executable: Any, target: Target) -> bytes:
         raise Error("compiling for cuda needs nvcc on the PATH")
     number = str(target.attrs["arch"]).removeprefix("sm_")
     codes = ["-gencode", f"arch=compute_{number},code=[sm_{number},compute_{number}]"]
+    source, quiet = modules[0].inspect_source(), ["--disable-warnings"]  # they would bury an error
     try:
         with target:
-            return bytes(
-                nvcc.compile_cuda(modules[0].inspect_source(), "fatbin", codes, compiler="nvcc")
-            )
+            return bytes(nvcc.compile_cuda(source, "fatbin", codes, quiet, compiler="nvcc"))
     except RuntimeError as error:
         raise Error(
             f"nvcc failed: {str(error).rpartition('Compilation error:')[2].strip()}"

@@ -44,7 +44,8 @@ def identity(combiner: str, dtype: str) -> Expr:
     if combiner in ("max", "min"):
         if is_float(dtype):
             return const(float("-inf" if combiner == "max" else "inf"), dtype)
-        return (tirx.min_value if combiner == "max" else tirx.max_value)(dtype)
+        # TVM writes the least int32 as a long in CUDA, for which `max` has no overload.
+        return ~tirx.max_value(dtype) if combiner == "max" else tirx.max_value(dtype)
     return const(int(combiner in ("prod", "all")), dtype)
 
 

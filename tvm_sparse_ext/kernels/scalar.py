@@ -51,6 +51,8 @@ def widen(value: Expr) -> Expr:
 def is_nan(x: Expr) -> Expr:
     if not is_float(dtype_of(x)):
         return const(False, "bool")
+    if on_gpu():
+        return tirx.isnan(widen(x))
     # By its bits, since TVM takes apart a vector for `isnan`.
     bits = tvm.DataType(working_dtype(dtype_of(x))).bits
     magnitude = tirx.reinterpret(f"int{bits}", tirx.abs(widen(x)))
