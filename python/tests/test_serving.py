@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,11 +39,11 @@ def saved(tmp_path_factory):
     return folder
 
 
-def run_script(saved, script, **environment):
+def run_script(saved, script, launcher=(), **environment):
     """In a fresh process, with `model` loaded."""
     prelude = f"import os, numpy as np, tvm_sparse_ext as tse; model = tse.load({str(saved)!r})\n"
     return subprocess.run(
-        [sys.executable, "-c", prelude + textwrap.dedent(script)],
+        [*launcher, sys.executable, "-c", prelude + textwrap.dedent(script)],
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
@@ -122,6 +123,30 @@ def test_memory_stays_flat_over_a_million_calls(saved):
         print(failures, sizes[-1] - sizes[10])"""
     failures, growth = map(int, run_script(saved, script).stdout.split())
     assert failures > 50_000 and growth < 2**20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_dropped_model_is_unloaded_and_its_outputs_stay(saved):
+    script = f"""
+        inputs, outputs = dict(x0=[[0, 0]], x1=[7], x2=[1, 1]), []
+        for _ in range(50):
+            outputs.append(tse.load({str(saved)!r})(inputs)["output_1"])
+        files = {{line.split()[5] for line in open("/proc/self/maps") if "model.so" in line}}
+        print(len(files), sum(outputs) + model(inputs)["output_1"])"""
+    assert run_script(saved, script).stdout == "1 [357]\n"
+
+
+def test_loading_where_the_temporary_folder_forbids_executing(saved, tmp_path):
+    mount = 'mount -t tmpfs -o noexec none "$TMPDIR" && exec "$@"'
+    launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    if not shutil.which("unshare") or subprocess.call([*launcher, "true"], env=environment):
+        pytest.skip("cannot mount a folder in a namespace")
+    tse.compile(trace(tf.negative, ([], "int32"))).save(saved.with_name("other.tvm"))
+    script = f"""
+        other = tse.load({str(saved.with_name("other.tvm"))!r})
+        print(model(x0=[[0, 0]], x1=[7], x2=[1, 1])["output_1"], other(x0=3)["output_0"])"""
+    assert run_script(saved, script, launcher, TMPDIR=str(tmp_path)).stdout == "[7] -3\n"
 
 
 def test_a_kill_while_saving_leaves_the_earlier_model(saved, tmp_path):

@@ -4,10 +4,12 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import os
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,14 +46,27 @@ def global_function(name: str) -> Any:
     return tvm_ffi.get_global_func(name)
 
 
+def _open_library(library: bytes) -> Any:
+    """It is unloaded with its last user."""
+    # Under a new name each time, because the dynamic loader remembers libraries by path.
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        path = Path(folder, "model.so")
+        if sys.platform == "linux" and os.statvfs(folder).f_flag & os.ST_NOEXEC:  # as in containers
+            descriptor = os.memfd_create(path.name)
+            stack.callback(os.close, descriptor)
+            path.symlink_to(f"/proc/self/fd/{descriptor}")
+        path.write_bytes(library)
+        return tvm_ffi.load_module(path, keep_module_alive=False)
+
+
 def start_machine(library: bytes, device: tvm_ffi.Device) -> Any:
     """A virtual machine for an exported library."""
     _load_library("tvm_runtime")
-    # Under a new name each time, because the dynamic loader remembers libraries by path.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.so")
-        path.write_bytes(library)
-        machine = tvm_ffi.load_module(path)["vm_load_executable"]()
+    try:
+        module = _open_library(library)
+    except (OSError, RuntimeError) as error:
+        raise Error(f"cannot load the model's code through a temporary folder: {error}") from None
+    machine = module["vm_load_executable"]()
     host = tvm_ffi.device("cpu")
     devices = [device] if device == host else [device, host]
     machine["vm_initialization"](
