@@ -44,8 +44,7 @@ def identity(combiner: str, dtype: str) -> Expr:
     if combiner in ("max", "min"):
         if is_float(dtype):
             return const(float("-inf" if combiner == "max" else "inf"), dtype)
-        # TVM writes the least int32 as a long in CUDA, for which `max` has no overload.
-        return ~tirx.max_value(dtype) if combiner == "max" else tirx.max_value(dtype)
+        return (tirx.min_value if combiner == "max" else tirx.max_value)(dtype)
     return const(int(combiner in ("prod", "all")), dtype)
 
 
@@ -81,11 +80,11 @@ def reduce(data: te.Tensor, combiner: str, axes: Sequence[int]) -> te.Tensor:
         full = [steps[a].var if a in steps else next(kept) for a in range(len(data.shape))]
         return reducer(data(*full).astype(working), axis=list(steps.values()))
 
-    empty = (
-        const(math.nan, dtype)
-        if combiner == "mean" and is_float(dtype)
-        else identity(combiner, dtype)
-    )
+    empty = identity(combiner, dtype)
+    if combiner == "mean" and is_float(dtype):
+        empty = const(math.nan, dtype)
+    elif combiner == "max" and dtype == "int32":
+        empty = ~tirx.max_value(dtype)  # CUDA takes the literal for a long, which `max` refuses
     if known == 0:
         return injective("reduced", shape, lambda *_: empty)
     combined = te.compute(shape, combine, name=combiner)
