@@ -1,7 +1,7 @@
 """Writes the stages of a TE kernel again, on the primitives."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -19,7 +19,6 @@ from ..tir_utils import (
     as_expr,
     contains,
     dtype_of,
-    is_float,
     kernel_with_body,
     loads_in,
     minimum,
@@ -36,7 +35,7 @@ from .memory import fits_in
 from .primitives import Primitives
 from .stage import primitives_for_target
 from .stage_reader import Stage, combiner_of, read_stages
-from .vector_math import VECTOR_FORMS
+from .vector_math import VECTOR_FORMS, to_bfloat16
 
 _LANES = 16  # partial results that a long reduction keeps side by side
 _TILE = 256
@@ -130,12 +129,19 @@ class _Writer:
 
     def _keep(self, value: Expr, lane: _Lane | None) -> Expr:
         """Computes a value now, and gives what stands for it."""
+        dtype = dtype_of(value)
+        # TVM fails on local arrays of these two types.
+        if dtype == "bool":
+            return self._keep(value.astype("int32"), lane) > 0
+        if dtype == "bfloat16":
+            exact = self._keep(value.astype("float32"), lane)
+            return self._keep(to_bfloat16(exact), lane).astype(dtype)
         if lane is not None and lane.index in set(symbols_in([value])):
-            vector = self.k.local([lane.width], dtype_of(value))
+            vector = self.k.local([lane.width], dtype)
             self._store_lanes(vector, [lane.index], value, lane)
             return vector[lane.index]
-        # TVM's integer analysis fails on a `let` of a float, and so does its pass for bfloat16.
-        return self.k.cell(value).peek() if is_float(dtype_of(value)) else self.k.let(value)
+        # Not a `let`: TVM would expand each into all before it, and fails on one of a float.
+        return self.k.cell(value).peek()
 
     def _store_lanes(self, output: Buffer, index: Sequence[Dim], value: Expr, lane: _Lane) -> None:
         # A loop for each statement, since TVM cannot vectorise one that names a value.
@@ -156,30 +162,29 @@ class _Writer:
         own output in a reduction."""
         known = [] if known is None else known
 
+        def once(source: Expr, compute: Callable[[], Expr]) -> Expr:
+            kept = next((v for s, v in known if tvm_ffi.structural_equal(s, source)), None)
+            if kept is None:
+                kept = keep(compute())
+                known.append((source, kept))
+            return kept
+
         def load(read: Expr) -> Expr:
             if read.source.same_as(stage.output):
                 return total
-            producer = self.inlined.get(read.source)
-            if producer is None:
-                stored = tirx.BufferLoad(
-                    self.storage.get(read.source, read.source), list(read.indices)
-                )
-                # TVM would turn a `Select` of loads into a branch.
-                return self._keep(stored, lane) if selects and not guarded else stored
-            earlier = next((v for r, v in known if tvm_ffi.structural_equal(r, read)), None)
-            if earlier is None:
-                earlier = self._keep(
-                    self._evaluate(producer, read.indices, None, lane, known), lane
-                )
-                known.append((read, earlier))
-            return earlier
+            if (producer := self.inlined.get(read.source)) is not None:
+                return once(read, lambda: self._evaluate(producer, read.indices, None, lane, known))
+            stored = tirx.BufferLoad(self.storage.get(read.source, read.source), list(read.indices))
+            # TVM would turn a `Select` of loads into a branch.
+            return once(read, lambda: stored) if selects and not guarded else stored
 
         def call(made: Expr) -> Expr:
             form = VECTOR_FORMS.get(made.op.name.rpartition(".")[2])
             if form is None or dtype_of(made) != "float32":
                 return made
-            return form(made.args[0] if guarded else self._keep(made.args[0], lane))
+            return form(*made.args) if guarded else once(made, lambda: form(keep(*made.args), keep))
 
+        keep = functools.partial(self._keep, lane=lane)
         guarded = "if_then_else" in _calls(stage.value)
         selects = contains(stage.value, tirx.Select)
         places = zip([*stage.axes, *stage.steps], index, strict=True)

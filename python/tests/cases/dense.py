@@ -196,7 +196,17 @@ def short_rows(x):
         rows = tf.reshape(x[: tf.size(x) // (3 * width) * 3 * width], [-1, 3, width])
         scaled = tf.where(rows > 0, tf.exp(rows), rows / tf.reduce_max(rows, 2, keepdims=True))
         results += [scaled, tf.reduce_min(scaled, 1), tf.abs(rows) @ np.abs(normal(width, 1))]
+    results += [tf.linalg.band_part(rows, 2, 1), tf.where((rows > 0) & (scaled < 2), rows, 5.0)]
     return results
 
 
 case("short rows", short_rows, changed(normal(60_000), 777, NAN), normal(200), EMPTY)
+
+
+def narrowed(x):
+    """Each step rounds, although all are fused."""
+    halves = [tf.cast(x, dtype) for dtype in ("float16", "bfloat16")]
+    return [tf.cast(y, "float32") - x for half in halves for y in (half, half * 3 + 1, half > 1)]
+
+
+case("narrow floats", narrowed, f32([1.001, 3.14159, 1000.7, -0.3337, 1 + 2**-8, NAN, INF]), EMPTY)
