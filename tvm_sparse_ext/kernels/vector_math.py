@@ -24,11 +24,11 @@ def exp(x: Expr, keep: Keep = _in_place) -> Expr:
     low, high = like(-104, x), like(89, x)
     bounded = keep(select(x < low, low, select(x > high, high, x)))
     rounded = keep(bounded * math.log2(math.e) + like(_ROUNDER, x))
-    power = rounded - like(_ROUNDER, x)
+    exponents = tirx.reinterpret("int32", rounded) & 0x1FF
+    power = (exponents - 254).astype("float32")  # TVM would cancel a subtraction of the rounder
     rest = keep(bounded - power * _LN2_HIGH - power * _LN2_LOW)
     series = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     # In two factors, since 2^power alone overflows or underflows before the result does.
-    exponents = tirx.reinterpret("int32", rounded) & 0x1FF
     for exponent in (exponents >> 1, exponents - (exponents >> 1)):
         series = series * tirx.reinterpret("float32", exponent << 23)
     return series
