@@ -46,6 +46,15 @@ def test_reshape(target, data, factors):
     check(core.reshape, target, [INDICES, ([2], "int64"), ([3], "int64")], entries, old, new)
 
 
+@given(
+    entries=arrays(np.int64, (8, 2), elements=st.integers(-(2**63), 2**63 - 1)),
+    size=st.integers(1, 2**62) | st.integers(0, 62).map(lambda power: 2**power),
+)
+def test_reshape_divides_any_index_by_any_size(target, entries, size):
+    specs = [INDICES, ([2], "int64"), ([3], "int64")]
+    check(core.reshape, target, specs, entries, [size, 1], [1, 1, size])
+
+
 @given(entries=indices(0, 6) | indices(-1, 9), rows=st.integers(0, 9))
 def test_fill_empty_rows(target, entries, rows):
     check(
