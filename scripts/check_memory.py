@@ -39,6 +39,8 @@ def unpooled(call):
 
 
 class ExactBundle(Bundle):
+    SHAPES = ("dynamic", "static")
+
     def save_model(self, mod, path):
         target = targets.resolve(self.target)
         with tvm.transform.PassContext(disabled_pass=["BoundAllocations"]):

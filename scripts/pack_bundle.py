@@ -37,6 +37,8 @@ COLUMNS, VOCABULARY, WIDTH = 26, 100_000, 64
 
 
 class Bundle:
+    SHAPES = ("dynamic",)
+
     def __init__(self, folder, target):
         self.folder, self.target, self.checks = folder, target, []
         (folder / "arrays").mkdir(parents=True)
@@ -81,12 +83,12 @@ class Bundle:
             arrays = map(np.asarray, [*row, *(outputs or {}).values()])
             if any(x.nbytes > LARGEST_ARRAY or x.dtype.name == "bfloat16" for x in arrays):
                 continue  # NumPy alone cannot read bfloat16
-            types = row_types(row, "dynamic")
-            try:
-                models[types] = models.get(types) or self.add_model(imported(name, *types))
-            except tse.InvalidInputError:
-                continue  # refused on import, so nothing of it runs on the device
-            self.add_check(f"{name}, row {number}", models[types], named(*row), outputs)
+            for types in {row_types(row, shapes): 0 for shapes in self.SHAPES}:
+                try:
+                    models[types] = models.get(types) or self.add_model(imported(name, *types))
+                except tse.InvalidInputError:
+                    continue  # refused on import, so nothing of it runs on the device
+                self.add_check(f"{name}, row {number}", models[types], named(*row), outputs)
 
     def add_workload(self, name):
         with tempfile.TemporaryDirectory() as folder:

@@ -94,7 +94,19 @@ def any_of(*conditions: Expr | bool) -> Expr:
 
 def select(condition: Expr | bool, chosen: Dim, otherwise: Dim) -> Expr:
     """Evaluates both sides. Use `tirx.if_then_else` where one may read out of bounds."""
-    return tirx.Select(as_expr(condition), as_expr(chosen), as_expr(otherwise))
+    condition, sides = as_expr(condition), [as_expr(chosen), as_expr(otherwise)]
+    if any(map(_has_guard, sides)):
+        # TVM simplifies a side as if it ran only when chosen, unless the condition is hidden.
+        condition = ~~condition.astype("int32") > 0
+    return tirx.Select(condition, *sides)
+
+
+def _has_guard(value: Expr) -> bool:
+    """Whether a computation on memory keeps an index in range, or a divisor from zero."""
+    reads = [load.indices for load in loads_in(value)]
+    reads += [c.args[1:] for c in _nodes(value, tvm.ir.Call) if c.op.name == "te.tensor_load"]
+    divisors = [node.b for node in _nodes(value, (tirx.Div, tirx.Mod))]
+    return bool(reads and _nodes(reads + divisors, (tirx.Min, tirx.Max, tirx.Select)))
 
 
 def minimum(left: Dim, right: Dim) -> Expr:
@@ -181,16 +193,18 @@ def product_fits(left: Dim, right: Dim, most: int = 2**63 - 1) -> Expr:
     return as_expr(left).astype("uint64") <= allowed
 
 
-def contains(value: Expr, kind: type) -> bool:
+def _nodes(value: Expr | list[Expr], kind: type | tuple[type, ...]) -> list[Expr]:
     found: list[Expr] = []
     tvm_ffi.structural_walk(value, (kind, found.append))
-    return bool(found)
+    return found
+
+
+def contains(value: Expr, kind: type) -> bool:
+    return bool(_nodes(value, kind))
 
 
 def loads_in(value: Expr) -> list[Expr]:
-    loads: list[Expr] = []
-    tvm_ffi.structural_walk(value, (tvm.ir.TensorLoad, loads.append))
-    return loads
+    return _nodes(value, tvm.ir.TensorLoad)
 
 
 def kernel_with_body(function: tirx.PrimFunc, body: tirx.Stmt) -> tirx.PrimFunc:

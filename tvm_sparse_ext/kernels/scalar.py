@@ -184,7 +184,7 @@ def sign(x: Expr) -> Expr:
 
 @_listed
 def is_finite(x: Expr) -> Expr:
-    return tirx.abs(x) < like(math.inf, x)
+    return tirx.abs(x) <= tirx.max_value(dtype_of(x))
 
 
 @_listed

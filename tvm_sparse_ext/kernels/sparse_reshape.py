@@ -10,6 +10,7 @@ from ..tir_utils import (
     all_of,
     any_of,
     as_expr,
+    as_index,
     bit_length,
     clamp,
     const,
@@ -25,6 +26,7 @@ from .primitives import Primitives
 from .stage import injective, opaque
 
 _SMALL_BITS = 31
+_MOST_UNROLLED_AXES = 6  # TVM takes exponential time to simplify nested divisions
 
 
 def sparse_reshape(
@@ -112,7 +114,7 @@ def reshape_indices(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) 
     entries, prev_rank = sparse_indices.shape
     unchanged = plan[0] > 0
     ranks = static(prev_rank), static(new_rank)
-    if ranks[0] is None or ranks[1] is None:
+    if ranks[0] is None or ranks[1] is None or ranks[1] > _MOST_UNROLLED_AXES:
         return _reshape_any_rank(sparse_indices, plan, new_rank)
     prev_sizes = [as_expr(plan[1 + axis]) for axis in range(ranks[0])]
     new_sizes = [tirx.max(plan[1 + ranks[0] + axis], const(1)) for axis in range(ranks[1])]
@@ -149,8 +151,9 @@ def reshape_indices(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) 
 
 
 def _reshape_any_rank(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) -> te.Tensor:
-    """The same when a rank is known only at run time, so that products become reductions."""
+    """The same when a rank is high or known only at run time, so that products are reductions."""
     entries, prev_rank = sparse_indices.shape
+    prev_rank, new_rank = as_index(prev_rank), as_index(new_rank)
     multiply = te.comm_reducer(lambda a, b: a * b, lambda dtype: const(1, str(dtype)))
 
     def strides(first: Expr | int, rank: Expr) -> te.Tensor:

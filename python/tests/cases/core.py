@@ -55,6 +55,7 @@ case(
     (i64([], 1, 0), sizes(), sizes(1, 1)),
     (coo(9, 2, 3, 4), sizes(2, 3, 4), sizes(-1)),
     (coo(9, 24), sizes(24), sizes(2, 1, -1, 2, 3)),
+    (coo(9, 4, 64), sizes(4, 64), sizes(*[2, 1] * 8)),
     bad(i64([], 0, 3), sizes(2, 3), sizes(3, 2)),
     bad(TWO, sizes(2, 3), i64(6)),
 )
