@@ -186,10 +186,17 @@ def describe(dims: Iterable[Dim]) -> list[str | Dim]:
     return ["[", *pieces[1:], "]"]
 
 
+def divisor(size: Dim) -> Expr:
+    """`size`, or 1 if it is less. Shapes and checks may be computed before a size is known to be
+    valid, so TVM must not drop this guard. Not for a product, which LLVM takes never to wrap."""
+    return maximum(size if static(size) is not None else same_bits(size, "int64"), 1)
+
+
 def product_fits(left: Dim, right: Dim, most: int = 2**63 - 1) -> Expr:
-    """Whether the product of two sizes that are not negative is at most `most`."""
+    """Whether the product of two sizes that are not negative is at most `most`. Only
+    `left` may be a product itself."""
     # Unsigned, because TVM's simplifier reasons about signed values as if they never overflow.
-    allowed = const(most).astype("uint64") // maximum(right, 1).astype("uint64")
+    allowed = const(most).astype("uint64") // divisor(right).astype("uint64")
     return as_expr(left).astype("uint64") <= allowed
 
 

@@ -134,7 +134,8 @@ def valid_shape(shape: Sequence[Dim]) -> Requirement:
     """That a tensor of this shape can exist."""
     most = _MOST_ELEMENTS // math.prod(max(static(size) or 1, 1) for size in shape)
     open_sizes = [maximum(size, 1) for size in shape if static(size) is None]
-    fits = (product_fits(size, product(open_sizes[:i]), most) for i, size in enumerate(open_sizes))
+    fits = [product_fits(size, 1, most) for size in open_sizes[:1]]
+    fits += [product_fits(product(open_sizes[:i]), n, most) for i, n in enumerate(open_sizes) if i]
     condition = all_of(*(as_expr(size) >= 0 for size in shape), most > 0, *fits)
     return Requirement(condition, ["the shape ", *describe(shape), " is negative or too large"])
 

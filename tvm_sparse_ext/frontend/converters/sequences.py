@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import op
 from ...op.operands import expect
-from ...tir_utils import all_of, as_expr, is_float, maximum, product, select
+from ...tir_utils import all_of, as_expr, divisor, is_float, product, select
 from ..context import Context
 from ..registry import converter
 from ..values import HOST_SIZE, Value
@@ -59,7 +59,7 @@ def range_(c: Context, start: Value, limit: Value, delta: Value) -> Value:
             all_of(span >= 0, stride > 0),
             ["no range leads from ", first, " to ", last, " by ", step],
         )
-        count = c.simplify((span + stride - 1) // maximum(stride, 1))
+        count = c.simplify((span + stride - 1) // divisor(stride))
         if isinstance(count, int) and count <= HOST_SIZE:
             return Value.of_elements(
                 [c.simplify(first + i * step) for i in range(count)], start.dtype

@@ -14,6 +14,7 @@ from ...tir_utils import (
     any_of,
     as_expr,
     describe,
+    divisor,
     equal,
     maximum,
     product,
@@ -87,7 +88,9 @@ def _missing_size(c: Context, shape: Sequence[Dim], given: Sequence[Dim]) -> Dim
             del rest[twin]
     has_zero = any_of(*(equal(size, 0) for size in divisors))
     elements = product(select(has_zero, maximum(size, 1), size) for size in rest)
-    return c.simplify(as_expr(elements) // product(maximum(size, 1) for size in divisors))
+    for size in divisors:
+        elements = as_expr(elements) // divisor(size)
+    return c.simplify(elements)
 
 
 @converter("ExpandDims", folds=True)
