@@ -1,6 +1,9 @@
-"""Kernels read nothing beside their inputs, which lie here next to pages that cannot be read."""
+"""Inputs that could kill a process, each tried in a child: arrays beside pages that cannot be
+read, and sizes at the ends of their range."""
 
+import contextlib
 import ctypes
+import itertools
 import mmap
 import multiprocessing
 
@@ -13,6 +16,16 @@ from harness import assert_outputs, named, oracle, trace
 import tvm_sparse_ext as tse
 
 PAGE = mmap.PAGESIZE
+EXTREMES = [-(2**63), -2, -1, 0, 1, 3, 2**32, 2**62, 2**63 - 1]
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+def exit_code(function, *arguments):
+    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    child.start()
+    child.join()
+    return child.exitcode
 
 
 def fenced(array, at_end):
@@ -30,7 +43,6 @@ def check_fenced(model, arrays, expected):
         assert_outputs(model(named(*(fenced(x, at_end) for x in arrays))), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("is_static", [True, False])
 @pytest.mark.parametrize(
     ("function", "shapes"),
@@ -44,8 +56,36 @@ def check_fenced(model, arrays, expected):
 def test_a_clamped_read_stays_clamped(function, shapes, is_static):
     arrays = [normal(*shape) for shape in shapes]
     specs = [(shape if is_static else [None] * len(shape), "float32") for shape in shapes]
-    arguments = tse.compile(trace(function, *specs)), arrays, oracle(function, *arrays)
-    child = multiprocessing.get_context("fork").Process(target=check_fenced, args=arguments)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    model = tse.compile(trace(function, *specs))
+    assert exit_code(check_fenced, model, arrays, oracle(function, *arrays)) == 0
+
+
+def try_extremes(model):
+    for sizes in itertools.product(EXTREMES, repeat=3):
+        with contextlib.suppress(tse.InvalidInputError):
+            model(named(sizes, normal(6)))
+
+
+def one_more(sizes):
+    """TVM knows that this is positive, which holds only once `sizes` has been checked."""
+    return tf.shape(tf.zeros(sizes[:2]), tf.int64)[0] + 1
+
+
+SIZED = {
+    "dense": lambda s, _: tf.sparse.to_dense(tf.SparseTensor([[0, 0, 0]], [1.0], s)),
+    "pad": lambda s, _: tf.pad(tf.zeros(s[:2]), [[0, 1], [1, 0]]),
+    "tile": lambda s, x: tf.tile(x[None, None], s),
+    "reshape": lambda s, x: tf.reshape(x, [s[0], s[1], -1]),
+    "reshape by a size": lambda s, x: tf.reshape(x, [one_more(s), -1]),
+    "range": lambda s, _: tf.range(0, s[2], one_more(s)),
+}
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_extreme_sizes_give_a_result_or_an_error(name):
+    model = tse.compile(trace(SIZED[name], ([3], "int64"), ([None], "float32")), memory_limit=2**20)
+    assert exit_code(try_extremes, model) == 0
+    valid = np.array([1, 2, 3]), normal(6)
+    assert_outputs(model(named(*valid)), oracle(SIZED[name], *valid))
+    with pytest.raises(tse.InvalidInputError):
+        model(named([2**32, 2**32, 2], normal(6)))
