@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import relax
 
 from .signature import TensorSpec
-from .tir_utils import Dim, Expr, as_expr, dtype_of, plain, static, symbol, symbols_in
+from .tir_utils import Dim, Expr, as_expr, dtype_of, nodes_in, plain, static, symbol, symbols_in
 
 COPY, GET_ITEM = "vm.builtin.copy", "vm.builtin.tuple_getitem"
 _ALIGNMENT = 64  # what stock kernels assume
@@ -237,12 +237,8 @@ def as_call(
 
 def packed_functions(mod: tvm.IRModule) -> set[str]:
     """The names of the functions outside the module that it calls."""
-    names: set[str] = set()
     functions = [f for f in mod.functions.values() if isinstance(f, relax.Function)]
-    tvm_ffi.structural_walk(
-        functions, (relax.ExternFunc, lambda f: names.add(str(f.global_symbol)))
-    )
-    return names
+    return {str(f.global_symbol) for f in nodes_in(functions, relax.ExternFunc)}
 
 
 def callee_name(value: Expr) -> str:
@@ -272,7 +268,7 @@ def without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:
     while pending:
         if (name := pending.pop()) not in used:
             used.add(name)
-            tvm_ffi.structural_walk(mod[name], (tvm.ir.GlobalVar, pending.append))
+            pending += nodes_in(mod[name], tvm.ir.GlobalVar)
     return tvm.IRModule(
         {n: f for n, f in mod.functions_items() if n in used}, mod.attrs, mod.global_infos
     )

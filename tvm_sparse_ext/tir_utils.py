@@ -104,9 +104,9 @@ def select(condition: Expr | bool, chosen: Dim, otherwise: Dim) -> Expr:
 def _has_guard(value: Expr) -> bool:
     """Whether a computation on memory keeps an index in range, or a divisor from zero."""
     reads = [load.indices for load in loads_in(value)]
-    reads += [c.args[1:] for c in _nodes(value, tvm.ir.Call) if c.op.name == "te.tensor_load"]
-    divisors = [node.b for node in _nodes(value, (tirx.Div, tirx.Mod))]
-    return bool(reads and _nodes(reads + divisors, (tirx.Min, tirx.Max, tirx.Select)))
+    reads += [c.args[1:] for c in nodes_in(value, tvm.ir.Call) if c.op.name == "te.tensor_load"]
+    divisors = [node.b for node in nodes_in(value, (tirx.Div, tirx.Mod))]
+    return bool(reads and nodes_in(reads + divisors, (tirx.Min, tirx.Max, tirx.Select)))
 
 
 def minimum(left: Dim, right: Dim) -> Expr:
@@ -166,14 +166,8 @@ def symbol(name: str) -> Expr:
 
 def symbols_in(values: Iterable[Any]) -> list[Expr]:
     """The integer symbols that expressions or types mention, in order of appearance."""
-    found: dict[Expr, None] = {}
-
-    def note(variable: Expr) -> None:
-        if tvm.ir.is_prim_var(variable):
-            found[variable] = None
-
-    tvm_ffi.structural_walk([v for v in values if not isinstance(v, int)], (tvm.ir.Var, note))
-    return list(found)
+    variables = nodes_in([v for v in values if not isinstance(v, int)], tvm.ir.Var)
+    return list(dict.fromkeys(filter(tvm.ir.is_prim_var, variables)))
 
 
 def substitute(value: Any, replacements: Mapping[Expr, Expr]) -> Any:
@@ -200,18 +194,18 @@ def product_fits(left: Dim, right: Dim, most: int = 2**63 - 1) -> Expr:
     return as_expr(left).astype("uint64") <= allowed
 
 
-def _nodes(value: Expr | list[Expr], kind: type | tuple[type, ...]) -> list[Expr]:
+def nodes_in(value: Expr | list[Expr], kind: type | tuple[type, ...]) -> list[Expr]:
     found: list[Expr] = []
     tvm_ffi.structural_walk(value, (kind, found.append))
     return found
 
 
 def contains(value: Expr, kind: type) -> bool:
-    return bool(_nodes(value, kind))
+    return bool(nodes_in(value, kind))
 
 
 def loads_in(value: Expr) -> list[Expr]:
-    return _nodes(value, tvm.ir.TensorLoad)
+    return nodes_in(value, tvm.ir.TensorLoad)
 
 
 def kernel_with_body(function: tirx.PrimFunc, body: tirx.Stmt) -> tirx.PrimFunc:

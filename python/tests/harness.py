@@ -1,5 +1,7 @@
 """Compiles a model in one of the ways that users do, and compares it with TensorFlow."""
 
+import multiprocessing
+
 import emulation
 import numpy as np
 import pytest
@@ -99,6 +101,16 @@ def assert_agrees(run, inputs, expected):
             run(inputs)
     else:
         assert_outputs(run(inputs), expected)
+
+
+def forked_exit_code(function, *arguments):
+    """Of a child that calls `function`, or None if it still runs after a minute."""
+    child = multiprocessing.get_context("fork").Process(
+        target=function, args=arguments, daemon=True
+    )
+    child.start()
+    child.join(60)
+    return child.exitcode
 
 
 def trace(function, *specs):

@@ -5,13 +5,12 @@ import contextlib
 import ctypes
 import itertools
 import mmap
-import multiprocessing
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from cases.table import normal
-from harness import assert_outputs, named, oracle, trace
+from harness import assert_outputs, forked_exit_code, named, oracle, trace
 
 import tvm_sparse_ext as tse
 
@@ -19,13 +18,6 @@ PAGE = mmap.PAGESIZE
 EXTREMES = [-(2**63), -2, -1, 0, 1, 3, 2**32, 2**62, 2**63 - 1]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-
-
-def exit_code(function, *arguments):
-    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
-    child.start()
-    child.join()
-    return child.exitcode
 
 
 def fenced(array, at_end):
@@ -57,7 +49,7 @@ def test_a_clamped_read_stays_clamped(function, shapes, is_static):
     arrays = [normal(*shape) for shape in shapes]
     specs = [(shape if is_static else [None] * len(shape), "float32") for shape in shapes]
     model = tse.compile(trace(function, *specs))
-    assert exit_code(check_fenced, model, arrays, oracle(function, *arrays)) == 0
+    assert forked_exit_code(check_fenced, model, arrays, oracle(function, *arrays)) == 0
 
 
 def try_extremes(model):
@@ -84,7 +76,7 @@ SIZED = {
 @pytest.mark.parametrize("name", SIZED)
 def test_extreme_sizes_give_a_result_or_an_error(name):
     model = tse.compile(trace(SIZED[name], ([3], "int64"), ([None], "float32")), memory_limit=2**20)
-    assert exit_code(try_extremes, model) == 0
+    assert forked_exit_code(try_extremes, model) == 0
     valid = np.array([1, 2, 3]), normal(6)
     assert_outputs(model(named(*valid)), oracle(SIZED[name], *valid))
     with pytest.raises(tse.InvalidInputError):

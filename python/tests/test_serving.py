@@ -1,6 +1,5 @@
 """A model in a server: threads, forks, memory, and other machines."""
 
-import multiprocessing
 import os
 import shutil
 import signal
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from cases.table import LARGE, coo, integers, normal, shuffled
-from harness import assert_outputs, named, oracle, trace
+from harness import assert_outputs, forked_exit_code, named, oracle, trace
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import api, targets
@@ -94,12 +93,7 @@ def test_the_default_thread_count_follows_affinity(saved):
 def test_a_forked_child_after_the_parent_has_run(saved):
     model, inputs = tse.load(saved), request(LARGE)
     expected = model(inputs)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: assert_outputs(model(inputs), expected), daemon=True
-    )
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
+    assert forked_exit_code(lambda: assert_outputs(model(inputs), expected)) == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

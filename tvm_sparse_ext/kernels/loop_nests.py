@@ -22,6 +22,7 @@ from ..tir_utils import (
     kernel_with_body,
     loads_in,
     minimum,
+    nodes_in,
     product,
     same,
     static,
@@ -53,11 +54,7 @@ def reschedule(function: tirx.PrimFunc, memory_limit: int = DEFAULT_MEMORY_LIMIT
 
 
 def _calls(value: Expr) -> list[str]:
-    names: list[str] = []
-    tvm_ffi.structural_walk(
-        value, (tvm.ir.Call, lambda call: names.append(call.op.name.rpartition(".")[2]))
-    )
-    return names
+    return [call.op.name.rpartition(".")[2] for call in nodes_in(value, tvm.ir.Call)]
 
 
 class _Lane(NamedTuple):
