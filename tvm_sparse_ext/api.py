@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,14 +86,12 @@ def generate(mod: tvm.IRModule, target: Target) -> Any:
     if callbacks := sorted(name for name in packed_functions(mod) if name.startswith("relax.run.")):
         raise UnsupportedOpError(f"the model needs Python at run time, for {', '.join(callbacks)}")
     # Compiled calls halve the cost of a small request. Beside a kernel launch they gain nothing.
-    mode = "compiled" if target.kind.name == "llvm" else "bytecode"
+    is_cuda = target.kind.name == "cuda"
+    mode = "bytecode" if is_cuda else "compiled"
     # With a driver present TVM would compile the CUDA source its own way, and without one not.
-    os.environ[_KEEP_CUDA_SOURCE] = "1"
-    try:
-        with tvm.transform.PassContext(disabled_pass=_NEEDLESS_PASSES):
-            return relax.build(mod, target, relax_pipeline=None, exec_mode=mode)
-    finally:
-        os.environ.pop(_KEEP_CUDA_SOURCE, None)
+    keep_source = targets.environment_flag(_KEEP_CUDA_SOURCE) if is_cuda else nullcontext()
+    with keep_source, tvm.transform.PassContext(disabled_pass=_NEEDLESS_PASSES):
+        return relax.build(mod, target, relax_pipeline=None, exec_mode=mode)
 
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:

@@ -73,6 +73,7 @@ def lower(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         stock.ToNonDataflow(),
         stock.RemovePurityChecking(),
         transform.MergeKernels(memory_limit),
+        transform.FlushDenormals(),
         transform.DropOrdering(),
         stock.CallTIRRewrite(),
         stock.LowerAllocTensor(),

@@ -1,8 +1,11 @@
 """Compilation targets."""
 
+import os
 import re
 import shutil
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
@@ -13,8 +16,11 @@ from .errors import Error
 from .runtime import host
 from .runtime.artefact import Platform
 from .runtime.tvm_runtime import tvm_version
+from .tir_utils import target_architecture
 
 OLDEST_GPU = "sm_75"
+_NO_FAST_MATH = "TVM_CUDA_NVCC_NO_FAST_MATH"
+_environment_lock = threading.RLock()
 
 
 def host_target() -> Target:
@@ -51,6 +57,21 @@ def _local_architecture() -> str:
     return f"sm_{device.compute_version.replace('.', '')}" if device.exist else OLDEST_GPU
 
 
+@contextmanager
+def environment_flag(name: str) -> Iterator[None]:
+    """Sets a variable for a while. Some of TVM's switches can be reached in no other way."""
+    # One at a time, or a thread that has finished would clear it under another.
+    with _environment_lock:
+        earlier, os.environ[name] = os.environ.get(name), "1"
+        try:
+            yield
+        finally:
+            if earlier is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = earlier
+
+
 def device_code(executable: Any, target: Target) -> bytes:
     """The CUDA kernels of an executable, compiled for its GPU and as PTX for later ones."""
     modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
@@ -60,10 +81,11 @@ def device_code(executable: Any, target: Target) -> bytes:
         raise Error("compiling for cuda needs nvcc on the PATH")
     number = str(target.attrs["arch"]).removeprefix("sm_")
     codes = ["-gencode", f"arch=compute_{number},code=[sm_{number},compute_{number}]"]
-    source, quiet = modules[0].inspect_source(), ["--disable-warnings"]  # they would bury an error
+    # Denormals are flushed as in TensorFlow. Warnings would bury an error.
+    source, flags = modules[0].inspect_source(), ["--ftz=true", "--disable-warnings"]
     try:
-        with target:
-            return bytes(nvcc.compile_cuda(source, "fatbin", codes, quiet, compiler="nvcc"))
+        with target, environment_flag(_NO_FAST_MATH):
+            return bytes(nvcc.compile_cuda(source, "fatbin", codes, flags, compiler="nvcc"))
     except RuntimeError as error:
         raise Error(
             f"nvcc failed: {str(error).rpartition('Compilation error:')[2].strip()}"
@@ -72,12 +94,11 @@ def device_code(executable: Any, target: Target) -> bytes:
 
 def platform_of(target: Target, host_inputs: Sequence[str] = ()) -> Platform:
     cpu = target.host or target
-    triple = cpu.attrs.get("mtriple") or codegen.llvm_get_system_triple()
     features = host.optional_features(map(str, codegen.llvm_get_cpu_features(cpu)))
     return Platform(
         str(target),
         "cuda" if target.kind.name == "cuda" else "cpu",
-        host.architecture(triple.split("-")[0]),
+        host.architecture(target_architecture(cpu)),
         features,
         tvm_version(),
         list(host_inputs),

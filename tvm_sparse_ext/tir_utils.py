@@ -13,6 +13,7 @@ Expr: TypeAlias = tvm.ir.Expr
 Buffer: TypeAlias = tvm.ir.Var
 Dim: TypeAlias = Expr | int
 SCHEDULED, SUBROUTINE = "tirx.is_scheduled", "tse.subroutine"
+_ROUNDED_PRODUCTS = {"float32": "__fmul_rn", "float64": "__dmul_rn"}  # in CUDA
 
 
 def const(value: float, dtype: str = "int64") -> Expr:
@@ -294,3 +295,41 @@ def on_gpu() -> bool:
     """As in TOPI, kernels are written for the current target, and for a CPU without one."""
     target = tvm.target.Target.current(allow_none=True)
     return target is not None and "gpu" in target.keys
+
+
+def target_architecture(target: tvm.target.Target | None = None) -> str:
+    """The architecture of a CPU target: by default of the current one, or else of this machine."""
+    target = target or tvm.target.Target.current(allow_none=True)
+    named = target is not None and target.attrs.get("mtriple")
+    return str(named or tvm.target.codegen.llvm_get_system_triple()).partition("-")[0]
+
+
+def in_each_worker(body: tirx.Stmt) -> tirx.Stmt:
+    """Every thread runs `body`, and takes its share of the one parallel loop that is in there."""
+    return tirx.AttrStmt(0, "pragma_parallel_launch_point", const(1, "int32"), body)
+
+
+def is_throw(statement: tirx.Evaluate) -> bool:
+    """Whether the statement leaves the kernel with an error."""
+    call = statement.value
+    return isinstance(call, tvm.ir.Call) and call.op.same_as(tirx.tvm_throw_last_error().op)
+
+
+def rounded(product: Expr) -> Expr:
+    """A float32 or float64 product that no compiler fuses with an addition into one rounding."""
+    dtype = dtype_of(product)
+    if not isinstance(product, tirx.Mul):  # TVM has folded it
+        return product
+    if on_gpu():
+        return tirx.call_pure_extern(dtype, _ROUNDED_PRODUCTS[dtype], product.a, product.b)
+    # TVM lets LLVM fuse everywhere, so this gives it a zero to fuse with, which it cannot see. A
+    # fence around the product keeps loops from vectorising, and `llvm.canonicalize` crashes LLVM.
+    zero = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", const(-0.0, dtype))
+    return product + zero
+
+
+def is_rounded_product(call: Expr) -> bool:
+    """Whether `rounded` has made this call."""
+    if call.op.name == "tirx.call_pure_extern":
+        return call.args[0].value in _ROUNDED_PRODUCTS.values()
+    return call.op.name == "tirx.call_llvm_pure_intrin"

@@ -12,6 +12,7 @@ from ..tir_utils import (
     Expr,
     as_expr,
     const,
+    dtype_of,
     is_float,
     product,
     select,
@@ -27,7 +28,7 @@ COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "sum": scalar.add,
     "mean": scalar.add,
     "sqrtn": scalar.add,
-    "prod": scalar.multiply,
+    "prod": lambda total, x: total * x if is_float(dtype_of(x)) else scalar.multiply(total, x),
     "max": scalar.maximum,
     "min": scalar.minimum,
     # SparseReduceMax forgets a NaN at the next element.

@@ -19,6 +19,7 @@ from ..tir_utils import (
     as_expr,
     contains,
     dtype_of,
+    is_rounded_product,
     kernel_with_body,
     loads_in,
     minimum,
@@ -54,7 +55,9 @@ def reschedule(function: tirx.PrimFunc, memory_limit: int = DEFAULT_MEMORY_LIMIT
 
 
 def _calls(value: Expr) -> list[str]:
-    return [call.op.name.rpartition(".")[2] for call in nodes_in(value, tvm.ir.Call)]
+    """The names of the functions that a value calls, less the marker of a rounded product."""
+    calls = (call for call in nodes_in(value, tvm.ir.Call) if not is_rounded_product(call))
+    return [call.op.name.rpartition(".")[2] for call in calls]
 
 
 class _Lane(NamedTuple):

@@ -17,6 +17,7 @@ from ..tir_utils import (
     is_float,
     negate,
     on_gpu,
+    rounded,
     same_bits,
     select,
     static,
@@ -74,7 +75,8 @@ def add(x: Expr, y: Expr) -> Expr:
 
 @_listed
 def multiply(x: Expr, y: Expr) -> Expr:
-    return x * y if is_float(dtype_of(x)) else _wrapping(tirx.Mul, x, y)
+    """A product that is rounded before anything is added to it, so that `a*a - a*a` is 0."""
+    return rounded(x * y) if is_float(dtype_of(x)) else _wrapping(tirx.Mul, x, y)
 
 
 @_listed
@@ -173,7 +175,7 @@ def truncate_mod(x: Expr, y: Expr) -> Expr:
 
 @_listed
 def multiply_no_nan(x: Expr, y: Expr) -> Expr:
-    return select(equal(y, like(0, y)), like(0, x), x * y)
+    return select(equal(y, like(0, y)), like(0, x), multiply(x, y))
 
 
 @_listed

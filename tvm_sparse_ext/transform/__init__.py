@@ -1,5 +1,6 @@
 """TVM passes, one to a file. `tvm_sparse_ext.pipeline` puts them in order."""
 
+from .flush_denormals import FlushDenormals
 from .fold_constants import FoldConstants
 from .forward_aliases import ForwardAliases
 from .fuse_lookups import FuseLookups
@@ -16,6 +17,7 @@ from .simplify_sparse import SimplifySparse
 __all__ = [
     "BoundAllocations",
     "DropOrdering",
+    "FlushDenormals",
     "FoldConstants",
     "ForwardAliases",
     "FuseLookups",

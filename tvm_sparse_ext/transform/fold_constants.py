@@ -11,6 +11,7 @@ from ..op.matmul import PACK_PANELS
 from ..relax_utils import constants_in, is_constant, known_shape, shape_of, variables_in
 from ..tir_utils import Expr, dtype_of
 from . import matching
+from .flush_denormals import FlushDenormals
 from .rewriting import Block, block_pass
 
 _STOCK_MOVES = ("reshape", "permute_dims", "concat")
@@ -102,6 +103,7 @@ def evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runt
             results = bb.emit_output([renamed[variable] for variable in wanted])
         bb.emit_func_output(results, list(parameters.values()))
     host = tvm.target.Target("llvm")
-    executable = relax.build(bb.get(), host, relax_pipeline=relax.get_default_pipeline(host))
+    pipeline = tvm.transform.Sequential([relax.get_default_pipeline(host), FlushDenormals()])
+    executable = relax.build(bb.get(), host, relax_pipeline=pipeline)
     machine = relax.VirtualMachine(executable, tvm.cpu(), memory_cfg="naive")
     return list(machine["main"](*(constant.value for constant in parameters)))

@@ -102,7 +102,7 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
     if indices:
         table, ids = data, indices[0]
     else:
-        scaled = block.call(data, "multiply")
+        scaled = matching.product(block, data)
         for factor, other in (scaled.args, scaled.args[::-1]) if scaled is not None else ():
             factor, other = (matching.unbroadcast(block, x) for x in (factor, other))
             vector = matching.as_vector(block, other)
@@ -159,7 +159,7 @@ def _fold_division(block: Block, value: Expr) -> Expr | None:
         return None
     terms = total.args[0]
     if root is not None:
-        square = block.call(terms, "multiply")
+        square = matching.product(block, terms)
         if square is None or not block.same(*square.args):
             return None
         terms = square.args[0]

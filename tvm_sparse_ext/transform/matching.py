@@ -33,6 +33,12 @@ def function_call(block: Block, value: Expr, function: str) -> relax.Call | None
     return call if call is not None and attributes_of(call)["function"] == function else None
 
 
+def product(block: Block, value: Expr) -> relax.Call | None:
+    """The call, if `value` is an element-wise product: the importers' or the stock one."""
+    call = function_call(block, value, "multiply")
+    return block.call(value, "multiply") if call is None else call
+
+
 def matmul(block: Block, value: Expr) -> relax.Call | None:
     call = block.call(value, MATMUL)
     return block.call(value, "matmul") if call is None else call

@@ -41,7 +41,7 @@ def _wrapping(stock: Callable[..., Expr], function: str) -> Callable[..., Expr]:
 
 
 _not_equal = _ours("not_equal")
-_add, _multiply = _wrapping(R.add, "add"), _wrapping(R.multiply, "multiply")
+_add, _multiply = _wrapping(R.add, "add"), _ours("multiply")
 
 
 def _logical_not(x: Expr) -> Expr:
