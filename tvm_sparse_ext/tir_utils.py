@@ -315,21 +315,19 @@ def is_throw(statement: tirx.Evaluate) -> bool:
     return isinstance(call, tvm.ir.Call) and call.op.same_as(tirx.tvm_throw_last_error().op)
 
 
-def rounded(product: Expr) -> Expr:
+def rounded_product(left: Expr, right: Expr) -> Expr:
     """A float32 or float64 product that no compiler fuses with an addition into one rounding."""
-    dtype = dtype_of(product)
-    if not isinstance(product, tirx.Mul):  # TVM has folded it
-        return product
+    dtype = dtype_of(left)
     if on_gpu():
-        return tirx.call_pure_extern(dtype, _ROUNDED_PRODUCTS[dtype], product.a, product.b)
+        return tirx.call_pure_extern(dtype, _ROUNDED_PRODUCTS[dtype], left, right)
     # TVM lets LLVM fuse everywhere, so this gives it a zero to fuse with, which it cannot see. A
     # fence around the product keeps loops from vectorising, and `llvm.canonicalize` crashes LLVM.
     zero = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", const(-0.0, dtype))
-    return product + zero
+    return left * right + zero
 
 
 def is_rounded_product(call: Expr) -> bool:
-    """Whether `rounded` has made this call."""
+    """Whether `rounded_product` has made this call."""
     if call.op.name == "tirx.call_pure_extern":
         return call.args[0].value in _ROUNDED_PRODUCTS.values()
     return call.op.name == "tirx.call_llvm_pure_intrin"

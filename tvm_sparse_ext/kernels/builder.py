@@ -18,6 +18,7 @@ from ..tir_utils import (
     negate,
     product,
     signed,
+    static,
     tensor_buffer,
 )
 from .messages import Piece, Requirement, split_message
@@ -36,19 +37,19 @@ class Cell:
 
     def __init__(self, builder: "Builder", initial: Expr, name: str) -> None:
         self._builder = builder
-        self._buffer = builder.local([1], str(initial.ty.dtype), name)
+        self.buffer = builder.local([1], str(initial.ty.dtype), name)
         self.set(initial)
 
     def get(self) -> Expr:
         # Named, because TVM's simplifier keeps facts about a load after the next store.
-        return self._builder.let(self._buffer[0])
+        return self._builder.let(self.buffer[0])
 
     def peek(self) -> Expr:
         """The value as a plain load, for the condition of a `while_` loop."""
-        return self._buffer[0]
+        return self.buffer[0]
 
     def set(self, value: Dim) -> None:
-        self._builder.store(self._buffer, 0, value)
+        self._builder.store(self.buffer, 0, value)
 
     def add(self, value: Dim) -> None:
         self.set(self.peek() + value)
@@ -148,6 +149,11 @@ class Builder:
         index = tirx.Var("i", "int64")
         with self._scope(lambda body: tirx.For(index, const(0), extent, kind, body)):
             yield begin + index
+
+    def lanes(self, count: Dim) -> AbstractContextManager[Expr]:
+        """A loop that becomes vector instructions when its length is static."""
+        kind = tirx.ForKind.VECTORIZED if (static(count) or 0) > 1 else tirx.ForKind.SERIAL
+        return self.loop(0, count, kind)
 
     def while_(self, condition: Expr) -> AbstractContextManager[None]:
         return self._scope(lambda body: tirx.While(condition, body))

@@ -67,13 +67,6 @@ class CpuLoops(Primitives):
             entry.add(1)
             inside.set(continues())
 
-    @contextmanager
-    def lanes(self, count: Dim) -> Iterator[Expr]:
-        """A loop that becomes vector instructions when its length is static."""
-        kind = tirx.ForKind.VECTORIZED if (static(count) or 0) > 1 else tirx.ForKind.SERIAL
-        with self.loop(0, count, kind) as column:
-            yield column
-
 
 def vector_pieces(columns: Dim) -> list[tuple[int, Dim]]:
     """Starts and sizes that cover a row. LLVM takes apart a vector that is not a power of two,

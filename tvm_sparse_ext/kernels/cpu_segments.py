@@ -20,6 +20,7 @@ from ..tir_utils import (
     static,
 )
 from .cpu_loops import CpuLoops, vector_pieces
+from .long_sums import Runs, ScatteredRuns
 from .primitives import Item, Job, JobKind, Reduction
 
 _TILE_COLUMNS = 256  # accumulators that stay in registers or the nearest cache
@@ -53,11 +54,15 @@ class CpuSegments(CpuLoops):
         width = reduction.width
         sums = self.workspace([segment_count, width], dtype_of(reduction.initial))
         tallies = [self.workspace([segment_count], dtype) for dtype in reduction.tallies]
+        may_drift = reduction.adds and dtype_of(reduction.initial) == "float32"
+        runs = ScatteredRuns(self, sums, count) if may_drift else None
         # Not in overlapping pieces, which would add twice.
         whole = (static(width) or _TILE_COLUMNS) < _TILE_COLUMNS and len(vector_pieces(width)) == 1
         each_column = self.lanes if whole else functools.partial(self.loop, 0)
 
         def clear(row: Expr) -> None:
+            if runs:
+                runs.start(row)
             for tally in tallies:
                 self.store(tally, row, 0)
             with each_column(width) as c:
@@ -77,6 +82,10 @@ class CpuSegments(CpuLoops):
                     self.store(tally, row, tally[row] + addend)
                 with each_column(width) as c:
                     self.store(sums, [row, c], update(sums[row, c], c))
+                if runs:
+                    runs.note_entry(row)
+        if runs:
+            runs.finish()
         self.map([segment_count], finish, cost=width)
 
     def reduce_jobs(self, table: Buffer, kinds: Sequence[JobKind]) -> None:
@@ -135,15 +144,22 @@ class CpuSegments(CpuLoops):
                 (first_column + start, size, self.local([static(size) or _TILE_COLUMNS], dtype))
                 for start, size in vector_pieces(columns)
             ]
+            tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
+            added = [(sums, size) for _, size, sums in pieces] if reduction.adds else []
+            runs = Runs(self, [*added, *((tally.buffer, 1) for tally in tallies)])
             entry.set(begin)
             with self.loop(first, end) as current:
                 for _, size, sums in pieces:
                     with self.lanes(size) as c:
                         self.store(sums, c, reduction.initial)
-                tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
-                with self._while_entries(
-                    entry, count, lambda i: equal(segment(i), current)
-                ) as position:
+                for tally in tallies:
+                    tally.set(0)
+                with (
+                    runs.until(entry, count) as stop,
+                    self._while_entries(
+                        entry, stop, lambda i: equal(segment(i), current)
+                    ) as position,
+                ):
                     update, addends = reduction.step(position)
                     for tally, addend in zip(tallies, addends, strict=True):
                         tally.add(addend)

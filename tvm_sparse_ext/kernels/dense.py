@@ -14,6 +14,7 @@ from ..tir_utils import (
     const,
     dtype_of,
     is_float,
+    on_gpu,
     product,
     select,
     simplify,
@@ -21,13 +22,13 @@ from ..tir_utils import (
 )
 from . import scalar
 from .indexing import broadcast_element
+from .long_sums import LANES, RUN
 from .primitives import Primitives
 from .stage import injective, opaque
 
+SUMS = ("sum", "mean", "sqrtn")
 COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "sum": scalar.add,
-    "mean": scalar.add,
-    "sqrtn": scalar.add,
+    **dict.fromkeys(SUMS, scalar.add),
     "prod": lambda total, x: total * x if is_float(dtype_of(x)) else scalar.multiply(total, x),
     "max": scalar.maximum,
     "min": scalar.minimum,
@@ -36,7 +37,6 @@ COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "all": operator.and_,
     "any": operator.or_,
 }
-_SHORT_SUM = 4096  # a running float32 sum of more terms drifts from TensorFlow's pairwise one
 
 
 def identity(combiner: str, dtype: str) -> Expr:
@@ -60,13 +60,22 @@ def elementwise(function: str, operands: Sequence[te.Tensor], shape: Sequence[Di
     return injective(function, shape, element)
 
 
+def _may_drift(data: te.Tensor, axes: Sequence[int]) -> bool:
+    """Whether a float32 sum along these axes could add more than one run to a partial sum."""
+    count = static(simplify(as_expr(product(data.shape[axis] for axis in axes))))
+    if count is None:
+        return True
+    in_lanes = list(axes) == [len(data.shape) - 1] and not on_gpu()
+    return count > RUN * (LANES if in_lanes else 1)
+
+
 def reduce(data: te.Tensor, combiner: str, axes: Sequence[int]) -> te.Tensor:
     """Combines the elements along `axes`, which are dropped."""
     dtype = str(data.dtype)
     count = as_expr(product(data.shape[axis] for axis in axes))
     working = scalar.working_dtype(dtype)
     known = static(simplify(count))
-    if combiner in ("sum", "mean") and is_float(dtype) and (known is None or known > _SHORT_SUM):
+    if combiner in ("sum", "mean") and is_float(dtype) and _may_drift(data, axes):
         working = "float64"
     elif combiner == "mean" and not is_float(dtype):
         working = "int64"

@@ -29,6 +29,7 @@ from ..tir_utils import (
     select,
     unravel,
 )
+from .long_sums import Runs
 from .primitives import Item, Job, JobKind, Primitives, Reduction
 
 BLOCK_THREADS = 256
@@ -282,12 +283,16 @@ class Gpu(Primitives):
         """Neighbouring threads take neighbouring columns, so their loads and stores coalesce."""
         total = self.cell(reduction.initial)
         tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
-        with self.loop(begin, end) as entry:
-            visit(entry)
-            update, addends = reduction.step(entry)
-            total.set(update(total.get(), column))
-            for tally, addend in zip(tallies, addends, strict=True):
-                tally.add(addend)
+        added = [total, *tallies] if reduction.adds else tallies
+        runs, next_entry = Runs(self, [(cell.buffer, 1) for cell in added]), self.cell(begin)
+        with runs.until(next_entry, self.let(end)) as stop:
+            with self.loop(next_entry.get(), stop) as entry:
+                visit(entry)
+                update, addends = reduction.step(entry)
+                total.set(update(total.get(), column))
+                for tally, addend in zip(tallies, addends, strict=True):
+                    tally.add(addend)
+            next_entry.set(stop)
         reduction.finish(segment, *(tally.get() for tally in tallies))(total.get(), column)
 
     def reduce_jobs(self, table: Buffer, kinds: Sequence[JobKind]) -> None:

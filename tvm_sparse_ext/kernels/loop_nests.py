@@ -19,6 +19,7 @@ from ..tir_utils import (
     as_expr,
     contains,
     dtype_of,
+    is_float,
     is_rounded_product,
     kernel_with_body,
     loads_in,
@@ -33,15 +34,16 @@ from ..tir_utils import (
 )
 from .cpu import Cpu
 from .cpu_loops import vector_pieces
+from .long_sums import LANES
 from .memory import fits_in
 from .primitives import Primitives
 from .stage import primitives_for_target
 from .stage_reader import Stage, combiner_of, read_stages
 from .vector_math import VECTOR_FORMS, to_bfloat16
 
-_LANES = 16  # partial results that a long reduction keeps side by side
 _TILE = 256
 _VECTOR_ROWS = range(8, 65)
+_CANCELLING = (tirx.Sub, tirx.EQ, tirx.LE, tirx.GE)
 
 
 def reschedule(function: tirx.PrimFunc, memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tirx.PrimFunc:
@@ -145,7 +147,6 @@ class _Writer:
 
     def _store_lanes(self, output: Buffer, index: Sequence[Dim], value: Expr, lane: _Lane) -> None:
         # A loop for each statement, since TVM cannot vectorise one that names a value.
-        assert isinstance(self.k, Cpu)
         with self.k.lanes(lane.width) as own:
             *places, value = substitute([*map(as_expr, index), value], {lane.index: own})
             self.k.store(output, places, value)
@@ -184,12 +185,20 @@ class _Writer:
                 return made
             return form(*made.args) if guarded else once(made, lambda: form(keep(*made.args), keep))
 
+        def apart(pair: Expr) -> Expr:
+            # TVM takes `x - x` for 0 and `x == x` for true, which they are not for NaN.
+            twice = is_float(dtype_of(pair.a)) and tvm_ffi.structural_equal(pair.a, pair.b)
+            return type(pair)(pair.a, keep(pair.b)) if twice and not guarded else pair
+
         keep = functools.partial(self._keep, lane=lane)
         guarded = "if_then_else" in _calls(stage.value)
         selects = contains(stage.value, tirx.Select)
         places = zip([*stage.axes, *stage.steps], index, strict=True)
         located = substitute(stage.value, {x: as_expr(i).astype(dtype_of(x)) for x, i in places})
-        return tvm_ffi.structural_map(located, [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call)])
+        rewrites = [(tvm.ir.TensorLoad, load), (tvm.ir.Call, call)]
+        return tvm_ffi.structural_map(
+            located, [*rewrites, *((kind, apart) for kind in _CANCELLING)]
+        )
 
     def _has_vectors(self, stage: Stage) -> bool:
         """Whether to write vectors, and not leave that to LLVM. It unrolls a short row of static
@@ -228,12 +237,12 @@ class _Writer:
         cost = product(stage.steps.values()) * self._cost(stage)
         last_step, length = list(stage.steps.items())[-1]
         along_rows = self._is_contiguous(stage, last_step)
-        is_long = (static(length) or _LANES) >= _VECTOR_ROWS.start
+        is_long = (static(length) or LANES) >= _VECTOR_ROWS.start
         if along_rows and is_long and self._has_vectors(stage) and combiner_of(stage):
             k.map(shape, functools.partial(self._reduce_in_lanes, stage), cost)
         elif not along_rows and self._row_pieces(stage):
             k.map(shape[:-1], functools.partial(self._reduce_rows, stage), cost * shape[-1])
-        elif isinstance(k, Cpu) and not along_rows and shape and (static(shape[-1]) or _LANES) >= 4:
+        elif isinstance(k, Cpu) and not along_rows and shape and (static(shape[-1]) or LANES) >= 4:
             tiles = [*shape[:-1], (shape[-1] + _TILE - 1) // _TILE]
             k.map(
                 tiles, functools.partial(self._reduce_tile, stage), cost * minimum(shape[-1], _TILE)
@@ -265,7 +274,7 @@ class _Writer:
         """One element, from partial results side by side."""
         k, combine, (*outer, length) = self.k, combiner_of(stage), stage.steps.values()
         assert combine is not None
-        width = min(_LANES, 1 << (static(length) or _LANES).bit_length() - 1)
+        width = min(LANES, 1 << (static(length) or LANES).bit_length() - 1)
         lane = _Lane(symbol("lane"), width)
         totals, rest = self._accumulator(stage, lane), k.cell(stage.initial)
         with self._loops(outer) as steps:

@@ -33,6 +33,8 @@ class Reduction:
     finish: Callable[..., Callable[[Expr, Expr], None]]
     #: The dtypes of the scalars that are added up for each segment, such as a count.
     tallies: Sequence[str] = ("int64",)
+    #: Whether a step adds to the accumulator, which starts at zero. See `long_sums`.
+    adds: bool = False
 
 
 class Job(IntEnum):

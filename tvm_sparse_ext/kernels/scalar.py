@@ -17,7 +17,7 @@ from ..tir_utils import (
     is_float,
     negate,
     on_gpu,
-    rounded,
+    rounded_product,
     same_bits,
     select,
     static,
@@ -76,7 +76,12 @@ def add(x: Expr, y: Expr) -> Expr:
 @_listed
 def multiply(x: Expr, y: Expr) -> Expr:
     """A product that is rounded before anything is added to it, so that `a*a - a*a` is 0."""
-    return rounded(x * y) if is_float(dtype_of(x)) else _wrapping(tirx.Mul, x, y)
+    return rounded_product(x, y) if is_float(dtype_of(x)) else _wrapping(tirx.Mul, x, y)
+
+
+def flushed(x: Expr) -> Expr:
+    """Zero for a denormal. Arithmetic sees to that itself; choices and the C library do not."""
+    return multiply(x, like(1, x)) if is_float(dtype_of(x)) else x
 
 
 @_listed
@@ -102,19 +107,17 @@ def not_equal(x: Expr, y: Expr) -> Expr:
     return any_of(is_nan(x), is_nan(y), negate(equal(widen(x), widen(y))))
 
 
-@_listed
 def maximum(x: Expr, y: Expr) -> Expr:
     return select(any_of(x > y, is_nan(x)), x, y)
 
 
-@_listed
 def minimum(x: Expr, y: Expr) -> Expr:
     return select(any_of(x < y, is_nan(x)), x, y)
 
 
 @_listed
 def relu(x: Expr) -> Expr:
-    return select(x < like(0, x), like(0, x), x)
+    return select(x <= like(0, x), like(0, x), x)
 
 
 @_listed
@@ -181,7 +184,8 @@ def multiply_no_nan(x: Expr, y: Expr) -> Expr:
 @_listed
 def sign(x: Expr) -> Expr:
     zero = like(0, x)
-    return select(x > zero, like(1, x), select(x < zero, zero - like(1, x), x))
+    rest = select(is_nan(x), x, zero)
+    return select(x > zero, like(1, x), select(x < zero, zero - like(1, x), rest))
 
 
 @_listed
@@ -242,7 +246,41 @@ def erf(x: Expr) -> Expr:
     return select(tirx.abs(x) < like(0.8, x), x * polynomial(-x * x, series), like(1, x) - erfc(x))
 
 
-FUNCTIONS.update(is_nan=is_nan, round=tirx.nearbyint, tan=functools.partial(_c_function, "tan"))
+@_listed
+def tanh(x: Expr) -> Expr:
+    return tirx.tanh(x) if dtype_of(x) == "float32" else _c_function("tanh", x)  # TVM's cancels
+
+
+@_listed
+def log(x: Expr) -> Expr:
+    return tirx.log(flushed(x))
+
+
+@_listed
+def power(x: Expr, y: Expr) -> Expr:
+    # Stock builds compile CUDA with fast math, whose float32 power is NaN for a negative base.
+    working = "float64" if on_gpu() else dtype_of(x)
+    return _c_function("pow", flushed(x).astype(working), flushed(y).astype(working))
+
+
+@_listed
+def clip(x: Expr, low: Expr, high: Expr) -> Expr:
+    """A bound that is NaN does not apply."""
+    capped = select(high < x, high, x)
+    return flushed(select(capped < low, low, capped))
+
+
+FUNCTIONS.update(
+    exp=tirx.exp,
+    is_nan=is_nan,
+    maximum=lambda x, y: flushed(maximum(x, y)),
+    minimum=lambda x, y: flushed(minimum(x, y)),
+    round=tirx.nearbyint,
+    rsqrt=tirx.rsqrt,
+    sigmoid=tirx.sigmoid,
+    tan=functools.partial(_c_function, "tan"),
+    truncate=tirx.trunc,
+)
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

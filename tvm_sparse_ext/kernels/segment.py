@@ -19,7 +19,7 @@ from ..tir_utils import (
     select,
 )
 from . import scalar
-from .dense import COMBINERS, identity, normalize
+from .dense import COMBINERS, SUMS, identity, normalize
 from .messages import index_message, segment_message, unsorted_message
 from .primitives import Primitives, Reduction
 from .stage import opaque
@@ -114,7 +114,7 @@ def segment_reduce(
         if indices is not None:
             with k.if_(bad_row < count):
                 k.fail(*index_message(k.read(rest[0], bad_row), rows))
-        reduction = Reduction(width, initial, step, finish, ["int64"] * counts)
+        reduction = Reduction(width, initial, step, finish, ["int64"] * counts, combiner in SUMS)
         if order == "sorted":
             k.require(unsorted >= count, *unsorted_message(unsorted))
             k.reduce_segments(count, segment, segments, reduction)

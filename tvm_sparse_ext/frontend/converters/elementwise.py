@@ -40,6 +40,11 @@ def _wrapping(stock: Callable[..., Expr], function: str) -> Callable[..., Expr]:
     return lambda *xs: (stock if is_float(dtype_of(xs[0])) else _ours(function))(*xs)
 
 
+def _widened(stock: Callable[..., Expr], function: str) -> Callable[..., Expr]:
+    """Stock operators round each step of a 16-bit function, and some lose float64's digits."""
+    return lambda x: (stock if dtype_of(x) == "float32" else _ours(function))(x)
+
+
 _not_equal = _ours("not_equal")
 _add, _multiply = _wrapping(R.add, "add"), _ours("multiply")
 
@@ -65,12 +70,11 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] =
     "DivNoNan": (_ours("divide_no_nan"), None),
     "Square": (lambda x: _multiply(x, x), None),
     "Sqrt": (R.sqrt, None),
-    "Rsqrt": (R.rsqrt, None),
-    "Exp": (R.exp, None),
-    "Log": (R.log, None),
     "Abs": (_wrapping(R.abs, "absolute"), None),
-    "Tanh": (R.tanh, None),
-    "Sigmoid": (R.sigmoid, None),
+    **{
+        name: (_widened(getattr(R, name.lower()), name.lower()), None)
+        for name in "Exp Log Rsqrt Sigmoid Tanh".split()
+    },
     "Relu": (_ours("relu"), None),
     "Relu6": (_ours("relu6"), None),
     **{
@@ -181,7 +185,10 @@ def reciprocal(c: Context, x: Value) -> Value:
 
 @converter("ClipByValue")
 def clip_by_value(c: Context, x: Value, low: Value, high: Value) -> Value:
-    return compute(c, "Maximum", compute(c, "Minimum", x, high), low)
+    low, high = (
+        c.with_shape(bound, x.shape, "each bound") if bound.rank else bound for bound in (low, high)
+    )
+    return c.apply(_ours("clip"), x, low, high)
 
 
 @converter("AddN")
@@ -209,6 +216,9 @@ def rounding_divide(c: Context, x: Value, y: Value) -> Value:
 
 def _divide(c: Context, name: str, x: Value, y: Value) -> Value:
     function, on_host = _DIVISIONS[name]
+    if is_float(x.dtype) and name.endswith("Div"):  # the quotient is rounded to its own type first
+        rounding = R.floor if name == "FloorDiv" else _ours("truncate")
+        return c.apply(rounding, divide(c, x, y))
     safe = y.is_constant and bool(np.all(y.elements))
     if safe and (folded := fold(c, on_host, x.dtype, x, y)):
         return folded
@@ -226,7 +236,7 @@ def power(c: Context, x: Value, y: Value) -> Value:
         return compute(c, "Square", x)
     if not is_float(x.dtype):
         raise UnsupportedOpError("on integers")
-    return c.apply(R.power, *c.broadcast(x, y))
+    return c.apply(_ours("power"), *c.broadcast(x, y))
 
 
 @converter("BiasAdd")

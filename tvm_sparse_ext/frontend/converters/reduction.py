@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import tirx
 
 from ... import op
 from ...op.operands import expect
@@ -13,7 +13,7 @@ from ...tir_utils import Dim, as_expr, maximum, minimum, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value, as_array
-from .elementwise import cast, compute, with_number
+from .elementwise import cast, compute, reciprocal, with_number
 
 _ON_HOST: dict[str, Callable[..., Dim]] = {
     "sum": operator.add,
@@ -48,17 +48,23 @@ def reduce(c: Context, x: Value, combiner: str, axes: Sequence[int], keep: bool 
     return result
 
 
+def _exponentials(c: Context, x: Value) -> tuple[Value, Value, Value]:
+    """The logits less the largest of their row, their exponentials, and each row's sum of those."""
+    expect(x.rank > 0, "the logits must not be a scalar")
+    shifted = compute(c, "Sub", x, reduce(c, x, "max", [x.rank - 1], keep=True))
+    powers = compute(c, "Exp", shifted)
+    return shifted, powers, reduce(c, powers, "sum", [x.rank - 1], keep=True)
+
+
 @converter("Softmax")
 def softmax(c: Context, x: Value) -> Value:
-    expect(x.rank > 0, "the logits must not be a scalar")
-    return c.apply(relax.op.nn.softmax, x)
+    _, powers, total = _exponentials(c, x)
+    return compute(c, "Mul", powers, reciprocal(c, total))
 
 
 @converter("LogSoftmax")
 def log_softmax(c: Context, x: Value) -> Value:
-    expect(x.rank > 0, "the logits must not be a scalar")
-    shifted = compute(c, "Sub", x, reduce(c, x, "max", [x.rank - 1], keep=True))
-    total = reduce(c, compute(c, "Exp", shifted), "sum", [x.rank - 1], keep=True)
+    shifted, _, total = _exponentials(c, x)
     return compute(c, "Sub", shifted, compute(c, "Log", total))
 
 

@@ -16,7 +16,7 @@ from ...tir_utils import (
     select,
 )
 from .. import scalar
-from ..dense import COMBINERS
+from ..dense import COMBINERS, SUMS
 from ..primitives import Item, Job, Primitives, Reduction
 from ..segment import empty_value, initial_value
 from .columns import Pooling
@@ -107,8 +107,9 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
 
             return store
 
+        tallies = ["int64", working] if weighted else ["int64"]
         return entries.row, Reduction(
-            width, initial, step, finish, ["int64", working][: 1 + weighted]
+            width, initial, step, finish, tallies, pooling.combiner in SUMS
         )
 
     return describe
