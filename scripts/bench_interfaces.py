@@ -18,8 +18,8 @@ from tvm import relax
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import targets, timing
 from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.runtime.arrays import as_arguments
 from tvm_sparse_ext.runtime.input_files import json_string
-from tvm_sparse_ext.runtime.inputs import as_arguments
 
 MODELS = ["safe_mean", "dlrm", "gcn", "ctc_roundtrip", "wide_deep", "tf_example", "wide_1"]
 BATCHES = [7, 3001]

@@ -96,7 +96,7 @@ def generate(mod: tvm.IRModule, target: Target) -> Any:
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:
     options = {key: value for key, value in options.items() if value is not None}
-    allowed = {"signature", "shape", "inputs", "outputs"}
+    allowed = {"signature", "tags", "shape", "inputs", "outputs"}
     importer: Callable[..., tvm.IRModule] = from_tensorflow
     if isinstance(source, tvm.IRModule):
         importer, allowed = lambda mod: mod, set()

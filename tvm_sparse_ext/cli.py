@@ -19,8 +19,9 @@ from . import __version__, timing
 from .comparison import compare
 from .errors import Error
 from .runtime import artefact
+from .runtime.arrays import as_array
 from .runtime.input_files import json_string, read_inputs, write_outputs
-from .runtime.inputs import as_array, flatten
+from .runtime.inputs import flatten
 from .runtime.loading import load
 from .runtime.model import Model
 from .signature import Signature
@@ -104,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
                 help="llvm, cuda, a GPU such as sm_90, or a full TVM target",
             )
             sub.add_argument("--signature", help="which signature to compile")
+            sub.add_argument("--tags", help="which graph of a SavedModel, such as serve,gpu")
             sub.add_argument("--input-tensor", help="cut the graph at this input", **repeated)
             sub.add_argument("--output-tensor", help="cut the graph at this output", **repeated)
             sub.add_argument(
@@ -162,6 +164,7 @@ def _import(options: argparse.Namespace) -> Any:
     return import_model(
         options.model,
         signature=options.signature,
+        tags=options.tags,
         inputs=options.input_tensor,
         outputs=options.output_tensor,
         shape=options.shape and dict(options.shape),
@@ -226,8 +229,8 @@ def _compile(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     """Run a compiled model."""
-    if options.output and options.output.resolve() == options.inputs.resolve():
-        raise Error("the outputs would overwrite the inputs")
+    if options.output:
+        _check_output(options.output, options.inputs)
     model = load(options.model)
     outputs = model(read_inputs(options.inputs, model.signature))
     if options.output:
@@ -237,10 +240,21 @@ def _run(options: argparse.Namespace) -> None:
         print(json.dumps({"outputs": lists}, default=json_string))
 
 
+def _check_output(path: Path, inputs: Path) -> None:
+    if path.exists() and inputs.exists() and path.samefile(inputs):
+        raise Error("the outputs would overwrite the inputs")
+    for folder in (path.parent, path.resolve().parent):  # the name may be a link
+        if artefact.is_artefact(folder):
+            raise Error(
+                f"{path} is inside the compiled model {folder}; write the outputs elsewhere"
+            )
+
+
 def _reference(options: argparse.Namespace, model: Model) -> Any:
     from .reference import reference_model
 
-    return reference_model(options.reference or options.model, model.signature, options.signature)
+    path = options.reference or options.model
+    return reference_model(path, model.signature, options.signature, options.tags)
 
 
 def _agrees(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]) -> bool:

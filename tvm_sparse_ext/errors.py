@@ -25,3 +25,6 @@ for _error in (UnsupportedOpError, InvalidModelError, InvalidInputError):
 
 
 OUT_OF_MEMORY = "these inputs need a tensor over the model's memory limit, or the machine's"
+
+ON_CONSTANTS = "(fed by constants alone)"
+"""Follows the name of a node that no input reaches. If that fails, the model is at fault."""

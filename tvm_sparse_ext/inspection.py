@@ -13,7 +13,7 @@ from . import pipeline, timing
 from .api import signature_of
 from .op.embedding_bag import EMBEDDING_BAGS, Lookup, results_of
 from .relax_utils import known_shape, shape_of
-from .runtime.inputs import as_arguments
+from .runtime.arrays import as_arguments
 from .runtime.tvm_runtime import to_tensor
 from .tir_utils import dtype_of, static
 from .transform.fuse_lookups import unfused_lookups

@@ -12,6 +12,8 @@ import numpy as np
 from .errors import Error, InvalidInputError
 from .frontend.importers import is_tflite_source
 from .frontend.readers.protobuf import tensorflow
+from .frontend.readers.saved_model import Tags
+from .frontend.readers.source import Source
 from .frontend.readers.tables import INITIALIZERS
 from .frontend.readers.tensorflow import open_source
 from .signature import Signature
@@ -20,16 +22,17 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def reference_model(
-    path: Any, wanted: Signature, signature: str | None = None
+    path: Any, wanted: Signature, signature: str | None = None, tags: Tags | None = None
 ) -> Callable[[Arrays], dict[str, np.ndarray]]:
     """A function from the flat inputs of `wanted` to its outputs, by TensorFlow's cheapest call."""
     inputs = [spec.name for spec in wanted.inputs if spec.name not in wanted.unused]
     outputs = [spec.name for spec in wanted.outputs]
     tf = tensorflow()
     try:
-        run = (_interpreter if is_tflite_source(path) else _session)(
-            path, signature, inputs, outputs
-        )
+        if is_tflite_source(path):
+            run = _interpreter(path, signature, inputs, outputs)
+        else:
+            run = _session(open_source(path, signature, tags), inputs, outputs)
     except (tf.errors.OpError, RuntimeError, ValueError) as error:
         raise Error(f"TensorFlow cannot load the model: {_first_line(error)}") from None
 
@@ -47,9 +50,9 @@ def _first_line(error: Exception) -> str:
 
 
 def _session(
-    path: Any, signature: str | None, inputs: Sequence[str], outputs: Sequence[str]
+    source: Source, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Callable[..., Sequence[np.ndarray]]:
-    tf, source = tensorflow().compat.v1, open_source(path, signature)
+    tf = tensorflow().compat.v1
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         if source.saved_as is None:

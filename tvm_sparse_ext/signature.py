@@ -38,6 +38,10 @@ class Signature:
     composites: tuple[Composite, ...] = ()
     #: Inputs that the model declares and never reads. They may be given or left out.
     unused: tuple[str, ...] = field(default=())
+    #: The key of the model's signature that this is, if it has any.
+    name: str | None = None
+    #: For outputs of a `Squeeze` without axes: their open axes, which are dropped at size 1.
+    squeezed: dict[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -52,5 +56,10 @@ class Signature:
             Composite(c["name"], c["kind"], tuple(c["parts"])) for c in data["composites"]
         )
         return cls(
-            specs(data["inputs"]), specs(data["outputs"]), tuple(composites), tuple(data["unused"])
+            specs(data["inputs"]),
+            specs(data["outputs"]),
+            tuple(composites),
+            tuple(data["unused"]),
+            data.get("name"),
+            {key: tuple(axes) for key, axes in data.get("squeezed", {}).items()},
         )

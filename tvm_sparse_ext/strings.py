@@ -24,17 +24,21 @@ def span_parts(value: Any) -> tuple[Any, Any]:
 def pack(items: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The ends and the bytes of `bytes`, or of `str` as UTF-8. Raises TypeError for all else."""
     try:
-        data = bytearray().join(items)  # writable, since DLPack is quicker for such an array
+        # Writable, since DLPack is quicker for such an array.
+        is_text = bool(items) and isinstance(items[0], str)
+        data = bytearray("".join(items), "utf-8") if is_text else bytearray().join(items)
+        ends = _ends(items)
     except TypeError:
-        if set(map(type, items)) == {str} and (text := "".join(items)).isascii():
-            data = bytearray(text, "ascii")
-        else:
-            items = list(map(_as_bytes, items))
-            data = bytearray().join(items)
-    ends = np.add.accumulate(np.fromiter(map(len, items), np.int64, len(items)))
-    if items and ends[-1] != len(data):
-        raise TypeError("a buffer of other than bytes")
-    return ends, np.frombuffer(data, np.uint8)
+        pass
+    else:
+        if not items or ends[-1] == len(data):  # unless some character takes several bytes
+            return ends, np.frombuffer(data, np.uint8)
+    items = list(map(_as_bytes, items))
+    return _ends(items), np.frombuffer(bytearray().join(items), np.uint8)
+
+
+def _ends(items: Sequence[Any]) -> np.ndarray:
+    return np.add.accumulate(np.fromiter(map(len, items), np.int64, len(items)))
 
 
 def _as_bytes(item: Any) -> bytes:

@@ -13,7 +13,7 @@ import tvm_sparse_ext as tse
 from tvm_sparse_ext import strings
 from tvm_sparse_ext.api import signature_of
 from tvm_sparse_ext.runtime import threads
-from tvm_sparse_ext.runtime.inputs import as_arguments
+from tvm_sparse_ext.runtime.arrays import as_arguments
 
 REAL_CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")

@@ -7,6 +7,7 @@ from .graph import Node
 from .registry import CONVERTERS
 
 _NAMED_NODES = 3
+_LONGEST_SETTING = 40
 
 
 def used_as_sizes(order: list[Node]) -> set[Node]:
@@ -24,7 +25,8 @@ def used_as_sizes(order: list[Node]) -> set[Node]:
 
 
 def infer_ranks(order: list[Node]) -> None:
-    """Gives a placeholder of unknown rank the rank that an operator which reads it demands."""
+    """Gives a placeholder of unknown rank the rank that an operator which reads it demands,
+    or else the shape that its reader thinks likely."""
     for node in order:
         ranks = CONVERTERS[node.op].ranks if node.op in CONVERTERS else {}
         for position, (source, _) in enumerate(node.inputs):
@@ -32,6 +34,19 @@ def infer_ranks(order: list[Node]) -> None:
                 source = source.inputs[0].node
             if position in ranks and source.op == "Placeholder" and source.attrs["shape"] is None:
                 source.attrs["shape"] = [None] * ranks[position]
+    for node in order:
+        if node.op == "Placeholder" and node.attrs["shape"] is None:
+            node.attrs["shape"] = node.attrs.get("likely_shape")
+
+
+def require_known(node: Node) -> None:
+    """Refuses a node that has no converter, or that sets an attribute which that would overlook."""
+    if node.op not in CONVERTERS:
+        raise UnsupportedOpError(node.attrs.get("reason", ""))
+    converter = CONVERTERS[node.op]
+    if unknown := sorted(node.stated - converter.attributes - converter.ignores):
+        settings = (f"{key}={str(node.attrs[key])[:_LONGEST_SETTING]}" for key in unknown)
+        raise UnsupportedOpError(f"with {', '.join(settings)}")
 
 
 def refuse_unsupported(unsupported: Mapping[str, list[str]]) -> None:

@@ -32,6 +32,7 @@ from ..tir_utils import (
     describe,
     dtype_of,
     equal,
+    is_expr,
     plain,
     select,
     signed,
@@ -63,13 +64,14 @@ class Context:
         self._existing_shapes: set[Hashable] = set()
         self._named_sizes: list[tuple[Expr, Expr]] = []
         self._shared: dict[Hashable, Any] = {}
+        self._int32_values: dict[Expr, str] = {}
         self._undo: list[tuple[Value, Expr | None, np.ndarray | None]] = []
 
     @contextmanager
     def branch(self) -> Iterator[None]:
         """What is emitted or learnt inside does not hold outside."""
         outside, self._undo, self.tokens = dict(vars(self)), [], []
-        self._analyzer = self._analyzer.clone()
+        self._analyzer, self._int32_values = self._analyzer.clone(), {}
         for name in ("_sizes", "_existing_shapes", "_named_sizes", "_shared"):
             setattr(self, name, getattr(self, name).copy())
         try:
@@ -86,7 +88,10 @@ class Context:
             if value.elements is None or value.dtype == "string" or "complex" in value.dtype:
                 raise UnsupportedOpError(f"on {value.dtype} values")
             self._undo.append((value, None, value.elements))
-            if value.is_constant:
+            if not value.elements.size and value.shape[0]:  # TVM cannot load such a constant
+                zero = constant(np.zeros((), value.dtype))
+                value.expr = self.bb.emit(op.broadcast(zero, value.shape))
+            elif value.is_constant:
                 value.expr = constant(value.elements)
             else:
                 scalars = [as_expr(item) for item in value.elements.ravel().tolist()]
@@ -142,11 +147,29 @@ class Context:
             value.elements = as_array(read).reshape(value.shape)
         return value.elements
 
+    def numbers(self, value: Value) -> np.ndarray:
+        """`elements`, to compute with. They are int64 here, so an int32 must not have wrapped."""
+        elements = self.elements(value)
+        if value.dtype == "int32" and not value.is_constant:
+            for item in filter(is_expr, elements.flat):
+                self._int32_values.setdefault(item, self.node)
+        return elements
+
+    def require_int32_fit(self) -> None:
+        """Checks all those at once and last, since a check in between would split fused kernels."""
+        requirements = [
+            Requirement(fits, [f"{node}: the size ", item, " has overflowed int32"])
+            for item, node in self._int32_values.items()
+            if not self.proves(fits := self.simplify(all_of(item >= -(2**31), item < 2**31)))
+        ]
+        if (check := check_requirements(requirements)) is not None:
+            self.tokens.append(self.bb.emit(check))
+
     def sizes(self, value: Value) -> list[Dim]:
         expect(
             value.rank <= 1 and "int" in value.dtype, "a size operand must be a vector of integers"
         )
-        return [self.simplify(size) for size in self.elements(value).ravel().tolist()]
+        return [self.simplify(size) for size in self.numbers(value).ravel().tolist()]
 
     def size(self, value: Value) -> Dim:
         expect(value.rank == 0, "a count must be a scalar")

@@ -9,18 +9,19 @@ import tvm
 from tvm import relax
 
 from .. import op
-from ..errors import Error, InvalidInputError, InvalidModelError, UnsupportedOpError
+from ..errors import ON_CONSTANTS, Error, InvalidInputError, InvalidModelError, UnsupportedOpError
 from ..limits import MOST_OUTPUTS
 from ..op.barriers import split_blocks
 from ..relax_utils import as_call, branch_scope, function_scope, tensor_type
 from ..signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
-from .analysis import infer_ranks, refuse_unsupported, used_as_sizes
+from .analysis import infer_ranks, refuse_unsupported, require_known, used_as_sizes
 from .branches import SWITCHES, Branches, Conditions, Term, predicate_of
 from .context import Context
 from .graph import Graph, Node, Shapes, Tensor, apply_shapes, composites_by_name, in_order
 from .interface import input_value, parameters_of, specs_of
 from .registry import CONVERTERS
+from .squeezes import require_rank, track_squeezes
 from .string_values import joined, on_spans
 from .values import HOST_SIZE, Value
 
@@ -76,6 +77,8 @@ class _Conversion:
             specs_of(outputs),
             (*self.graph.composites, *composites_by_name(self.graph)),
             tuple(unused),
+            self.graph.signature_name,
+            {name: axes for name in outputs if (axes := self._squeezable(name))},
         )
         bb.update_func(main, split_blocks(bb.get()[main]).with_attr(ATTRIBUTE, signature.to_json()))
 
@@ -92,6 +95,9 @@ class _Conversion:
                 f"cannot compile output {name!r}: no support {error}"
             ) from None
 
+    def _squeezable(self, output: str) -> tuple[int, ...]:
+        return self._value(self.graph.outputs[output]).squeezable
+
     def _value(self, tensor: Tensor) -> Value:
         values = self.results[tensor.node]
         if tensor.port >= len(values):
@@ -99,6 +105,7 @@ class _Conversion:
         return values[tensor.port]
 
     def _after_checks(self, tensor: relax.Expr) -> relax.Expr:
+        self.context.require_int32_fit()
         tokens = self.context.tokens
         return self.context.bb.emit(op.after(tensor, *tokens)) if tokens else tensor
 
@@ -120,8 +127,7 @@ class _Conversion:
         ]
         waits = self.deferred.intersection(needed)
         try:
-            if node.op not in CONVERTERS:
-                raise UnsupportedOpError(node.attrs.get("reason", ""))
+            require_known(node)
             if self.refused.intersection(needed):
                 self.refused.add(node)
             elif conditions and (
@@ -165,6 +171,7 @@ class _Conversion:
                 for member in waiting:
                     self._visit(member)
                 values = self.results.get(node) or [context.scalar(0, "bool")]
+                require_rank(context, values[0])
                 body = finish(self._after_checks(context.tensor(values[0])))
             sides.append((values[0], as_call(context.bb, body, split_blocks)))
         self.branches, self.results, self.converted, self.deferred = outside
@@ -204,24 +211,25 @@ class _Conversion:
             function = converter.function
             if not converter.strings and any(x.dtype == "string" for x in operands):
                 function = functools.partial(on_spans, function)
-            made = self._call(function, operands, attributes)
-            self.converted[key] = [
-                self._share(x) for x in (made if isinstance(made, list) else [made])
-            ]
+            self.converted[key] = list(map(self._share, self._call(function, operands, attributes)))
         if node.op in SWITCHES and operands[1].is_constant:
             self.branches.decided[predicate_of(node)] = bool(operands[1].elements)
         return self.converted[key]
 
-    def _call(self, function: Any, operands: list[Value], attributes: dict[str, Any]) -> Any:
+    def _call(
+        self, function: Any, operands: list[Value], attributes: dict[str, Any]
+    ) -> list[Value]:
         label = self.context.node
         for count in map(attributes.get, _OUTPUT_COUNTS):
             if isinstance(count, int) and count > MOST_OUTPUTS:
                 raise InvalidModelError(f"{label} is over the limit of {MOST_OUTPUTS:,} outputs")
         try:
-            return function(self.context, *operands, **attributes)
-        except InvalidInputError as error:
+            made = function(self.context, *operands, **attributes)
+            results = made if isinstance(made, list) else [made]
+            return track_squeezes(self.context, operands, attributes, results)
+        except InvalidInputError as error:  # whatever the inputs, so the model is at fault
             message = str(error).removeprefix(f"{label}: ")
-            raise InvalidInputError(f"{label}: {message}") from None
+            raise InvalidModelError(f"{label}: {message}") from None
         except Error:
             raise
         except Exception as error:
@@ -238,6 +246,8 @@ class _Conversion:
 
     def _label(self, node: Node) -> str:
         sources = sorted(self.sources[node])
+        if not sources and not self.branches.decided and not self.branches.of_node(node):
+            return f"{node} {ON_CONSTANTS}"
         if not 0 < len(sources) <= _NAMED_INPUTS:
             return repr(node)
         return f"{node} (fed by {', '.join(map(repr, sources))})"

@@ -21,6 +21,10 @@ class Node:
     attrs: dict[str, Any] = field(default_factory=dict)
     #: Nodes that must run too, such as assertions.
     controls: list["Node"] = field(default_factory=list)
+    #: The attributes that the model has set to other than their defaults. None may be overlooked.
+    stated: frozenset[str] = frozenset()
+    #: Whether this is a variable in the model, whatever operator now gives its value.
+    is_variable: bool = False
 
     def __getitem__(self, index: int) -> "Tensor":
         return Tensor(self, index)
@@ -44,6 +48,7 @@ class Graph:
     inputs: dict[str, Node]
     outputs: dict[str, Tensor]
     composites: list[Composite] = field(default_factory=list)
+    signature_name: str | None = None
 
 
 def placeholder(name: str, dtype: str, shape: Sequence[int | None] | None) -> Node:

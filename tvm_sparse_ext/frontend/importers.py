@@ -12,6 +12,7 @@ from ..errors import Error, InvalidModelError
 from .convert import to_relax
 from .graph import Graph, Shapes
 from .readers.files import is_tflite
+from .readers.saved_model import Tags
 from .readers.tensorflow import read_tensorflow
 from .readers.tflite import read_tflite
 
@@ -20,6 +21,7 @@ def from_tensorflow(
     source: Any,
     *,
     signature: str | None = None,
+    tags: Tags | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     shape: Shapes | None = None,
@@ -27,11 +29,12 @@ def from_tensorflow(
     """Imports a SavedModel folder, a `.pb` or `.pbtxt` file, a GraphDef or a ConcreteFunction.
 
     The module's `main` takes the flat inputs under their names. Several outputs form a tuple, in
-    the sorted order of theirs. `inputs` and `outputs` cut the graph at named tensors, and `shape`
-    supplies a rank or pins sizes, as in `{"x": [None, 8]}`.
+    the sorted order of theirs. `tags` chooses among the graphs of a SavedModel, by default the one
+    for serving. `inputs` and `outputs` cut the graph at named tensors, and `shape` supplies a rank
+    or pins sizes, as in `{"x": [None, 8]}`.
     """
     try:
-        return to_relax(read_tensorflow(source, signature, inputs, outputs), shape)
+        return to_relax(read_tensorflow(source, signature, tags, inputs, outputs), shape)
     except Error:
         raise
     except (LookupError, AttributeError, TypeError, ValueError) as error:

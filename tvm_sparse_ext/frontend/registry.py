@@ -15,6 +15,8 @@ class Converter:
     function: Callable[..., Any]
     #: The attributes that the function takes.
     attributes: frozenset[str]
+    #: The attributes that have no effect on the result. Any other is refused unless at its default.
+    ignores: frozenset[str]
     #: Operands that hold sizes, and so are wanted on the host.
     sizes: Collection[int]
     #: Whether it can work on the host, given small integer operands that are there.
@@ -25,6 +27,8 @@ class Converter:
     ranks: Mapping[int, int]
     #: Whether it takes strings as they are. Others get spans, if they only move elements.
     strings: bool
+    #: Whether each element of the result depends on that of each operand alone, as they broadcast.
+    elementwise: bool
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -32,11 +36,13 @@ CONVERTERS: dict[str, Converter] = {}
 
 def converter(
     *ops: str,
+    ignores: Collection[str] = (),
     sizes: Collection[int] = (),
     folds: bool = False,
     total: bool = False,
     ranks: Mapping[int, int] | None = None,
     strings: bool = False,
+    elementwise: bool = False,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
@@ -45,7 +51,15 @@ def converter(
             if op in CONVERTERS:
                 raise ValueError(f"{op} already has a converter")
             CONVERTERS[op] = Converter(
-                function, attributes, sizes, folds, total, ranks or {}, strings
+                function,
+                attributes,
+                frozenset(ignores),
+                sizes,
+                folds,
+                total,
+                ranks or {},
+                strings,
+                elementwise,
             )
         return function
 

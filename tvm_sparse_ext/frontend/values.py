@@ -31,6 +31,8 @@ class Value:
     covered_rows: Dim | None = None
     #: Set when these vectors, this one among them, together hold each number below a size once.
     covers: "tuple[list[Value], Dim] | None" = None
+    #: The open axes that TensorFlow's tensor lacks when their size is 1. See `squeezes`.
+    squeezable: tuple[int, ...] = ()
 
     @property
     def rank(self) -> int:

@@ -270,7 +270,18 @@ def clip(x: Expr, low: Expr, high: Expr) -> Expr:
     return flushed(select(capped < low, low, capped))
 
 
+def _with_digits(digits: int, x: Expr) -> Expr:
+    """`x` with only so many bits of its fraction kept, as a truncating cast first makes it."""
+    dtype = dtype_of(x)
+    integer, own = ("int32", 23) if dtype == "float32" else ("int64", 52)
+    kept = tirx.reinterpret(integer, x) & const(-1 << own - digits, integer)
+    return select(is_nan(x), x, tirx.reinterpret(dtype, kept))
+
+
 FUNCTIONS.update(
+    bfloat16_digits=functools.partial(_with_digits, 7),
+    float16_digits=functools.partial(_with_digits, 10),
+    float32_digits=functools.partial(_with_digits, 23),
     exp=tirx.exp,
     is_nan=is_nan,
     maximum=lambda x, y: flushed(maximum(x, y)),

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..errors import Error, InvalidModelError
 from ..signature import Signature
+from .tvm_runtime import numpy_dtype
 
 FORMAT = "tvm-sparse-ext"
 FORMAT_VERSION = 1
@@ -24,6 +25,7 @@ MANIFEST = "manifest.json"
 _ALIGNMENT = 64  # so that an embedding row touches no more cache lines than it must
 _CHECKED_BYTES = 1 << 20
 _DATA_FILE = re.compile(r"(library|kernels|weights)-[0-9a-f]{16}\.(so|bin)")
+_NO_CONTENT = re.compile(r"\.saving-[0-9a-f]{16}|lost\+found")
 
 
 @dataclass(frozen=True)
@@ -53,34 +55,34 @@ def save(artefact: Artefact, folder: Path) -> None:
     """Whatever stops this, an artefact that was there stays whole until the new one is."""
     token = secrets.token_hex(8)
     folder = folder.resolve()
-    staging = folder.with_name(f".{folder.name}.{token}")
+    # Inside, since the parent may be read-only, or on another disk than a mounted folder.
+    staging = folder / f".saving-{token}"
     try:
-        replacing = check_destination(folder)
+        check_destination(folder)
         staging.mkdir(parents=True)
-        names = _write_files(artefact, staging, token)
-        if not replacing:
-            staging.replace(folder)
-            return
+        *names, manifest = _write_files(artefact, staging, token)
         # New files have new names, so the switch happens when the manifest, the last, arrives.
-        # Only what the earlier manifest names is removed, as another save may be under way.
-        earlier = {match[0] for match in _DATA_FILE.finditer((folder / MANIFEST).read_text())}
         for name in names:
             (staging / name).replace(folder / name)
-        for name in earlier:
-            (folder / name).unlink(missing_ok=True)
+        # Only what the earlier manifest names is removed, as another save may be under way.
+        earlier = (folder / MANIFEST).read_text() if (folder / MANIFEST).exists() else ""
+        (staging / manifest).replace(folder / MANIFEST)
+        for match in _DATA_FILE.finditer(earlier):
+            (folder / match[0]).unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot save to {folder}: {error.strerror or error}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def check_destination(folder: Path) -> bool:
-    """Refuses a path that holds something else. Returns whether an artefact is there."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return False
-    if not is_artefact(folder):
+def check_destination(folder: Path) -> None:
+    """Refuses a path that holds anything but an artefact, or what a killed save has left."""
+    if not folder.exists():
+        return
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else [""]
+    is_free = all(_DATA_FILE.fullmatch(name) or _NO_CONTENT.fullmatch(name) for name in names)
+    if not is_free and not is_artefact(folder):
         raise Error(f"{folder} exists and is not a compiled model, so it is left alone")
-    return True
 
 
 def is_artefact(folder: Path) -> bool:
@@ -101,7 +103,7 @@ def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
     for array in artefact.weights:
         place = {"dtype": array.dtype.name, "shape": array.shape, "offset": size}
         tensors.append({**place, "crc32": _weight_checksum(array)})
-        chunks += [array.data, bytes(-array.nbytes % _ALIGNMENT)]
+        chunks += [_bytes_of(array), bytes(-array.nbytes % _ALIGNMENT)]
         size += array.nbytes + len(chunks[-1])
     manifest = {
         "format": FORMAT,
@@ -122,9 +124,14 @@ def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def _bytes_of(array: np.ndarray) -> memoryview:
+    """Python's buffers have no bfloat16."""
+    return array.reshape(-1).view(np.uint8).data
+
+
 def _weight_checksum(array: np.ndarray) -> int:
     """Of all that kernels may use as positions. Of other tensors the ends, so loading is quick."""
-    data = array.reshape(-1).view(np.uint8).data
+    data = _bytes_of(array)
     if array.dtype.name in ("int32", "int64"):
         return zlib.crc32(data)
     return zlib.crc32(data[-_CHECKED_BYTES:], zlib.crc32(data[:_CHECKED_BYTES]))
@@ -187,7 +194,10 @@ def _map_weights(path: Path, entry: dict[str, Any]) -> list[np.ndarray]:
     if path.stat().st_size != entry["bytes"]:
         raise ValueError(f"the weights have {path.stat().st_size} bytes, not {entry['bytes']}")
     memory = np.memmap(path, mode="r") if entry["bytes"] else b""
-    arrays = [np.ndarray(t["shape"], t["dtype"], memory, t["offset"]) for t in entry["tensors"]]
+    arrays = [
+        np.ndarray(t["shape"], numpy_dtype(t["dtype"]), memory, t["offset"])
+        for t in entry["tensors"]
+    ]
     for number, (array, tensor) in enumerate(zip(arrays, entry["tensors"], strict=True)):
         if "crc32" in tensor and tensor["crc32"] != _weight_checksum(array):
             raise ValueError(f"weight {number} does not match its checksum")

@@ -9,8 +9,9 @@ import tvm_ffi
 
 from ..errors import InvalidInputError
 from ..signature import TensorSpec
+from .arrays import as_arguments, check_shape
 from .artefact import Artefact
-from .inputs import as_arguments, check_shape, flatten, merge
+from .inputs import flatten, merge
 from .model import Model
 from .tvm_runtime import compiled_kernels, cuda_device, synchronize, to_array, to_tensor
 
@@ -30,9 +31,8 @@ class CudaModel(Model):
             results = self._run(arguments)
             synchronize(self._device)
         stays = any(map(self._is_on_device, flat.values()))
-        tensors = tvm_ffi.Array([results]) if isinstance(results, tvm_ffi.Tensor) else results
         converters = {name: (lambda x: x) if stays else to_array for name, _ in self._outputs}
-        return self._with_strings(tensors, converters, to_array)
+        return self._named_outputs(results, converters, to_array)
 
     def _find_device(self) -> tvm_ffi.Device:
         return cuda_device()

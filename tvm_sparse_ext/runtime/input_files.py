@@ -17,12 +17,16 @@ from .records import is_record_file, read_records
 
 def read_inputs(path: Path, signature: Signature) -> dict[str, Any]:
     try:
-        if zipfile.is_zipfile(path) or path.suffix.lower() == ".npz":
+        is_npz = path.suffix.lower() == ".npz"
+        # Records first, since one that holds a zip file makes the whole file look like one.
+        if not is_npz and is_record_file(path):
+            return {_only(_whole_names(signature)): read_records(path)}
+        if is_npz or zipfile.is_zipfile(path):
             with np.load(path) as archive:
                 return dict(archive)
-        if is_record_file(path):
-            return {_only(_whole_names(signature)): read_records(path)}
         request = json.loads(path.read_bytes(), object_pairs_hook=_json_object)
+    except InvalidInputError:
+        raise
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, EOFError, RecursionError, zipfile.BadZipFile) as error:
@@ -59,7 +63,9 @@ def _from_request(request: Any, signature: Signature) -> dict[str, Any]:
         request = {"instances": request}
     if not isinstance(request, dict):
         raise InvalidInputError('the JSON must be an object with "instances" or "inputs"')
-    body = {key: value for key, value in request.items() if key != "signature_name"}
+    body = dict(request)
+    if "signature_name" not in names or body.keys() & {"instances", "inputs"}:
+        _check_signature(body.pop("signature_name", ""), signature)
     if body.keys() == {"instances"}:
         return _from_instances(body["instances"], names)
     if body.keys() == {"inputs"}:
@@ -67,6 +73,16 @@ def _from_request(request: Any, signature: Signature) -> dict[str, Any]:
             body["inputs"] if isinstance(body["inputs"], dict) else {_only(names): body["inputs"]}
         )
     return body
+
+
+def _check_signature(wanted: Any, signature: Signature) -> None:
+    """As in TensorFlow Serving, a request may name the signature that it is for."""
+    if wanted not in ("", signature.name or "serving_default"):
+        own = f"as {signature.name!r}" if signature.name else "without a signature's name"
+        raise InvalidInputError(
+            f"the request is for the signature {wanted!r}, but the model was compiled {own}; "
+            "compile that signature with --signature, or leave out signature_name"
+        )
 
 
 def _only(names: list[str]) -> str:

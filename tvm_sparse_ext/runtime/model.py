@@ -10,16 +10,20 @@ import numpy as np
 import tvm_ffi
 
 from .. import strings
-from ..errors import OUT_OF_MEMORY, Error, InvalidInputError, InvalidModelError
+from ..errors import ON_CONSTANTS, OUT_OF_MEMORY, Error, InvalidInputError, InvalidModelError
 from ..signature import Signature
 from . import artefact as artefacts
 from . import host, threads
+from .arrays import as_arguments, check_shape
 from .artefact import Artefact, Platform
-from .inputs import as_arguments, check_shape, flatten, merge
+from .inputs import flatten, merge
 from .threads import calls
 from .tvm_runtime import (
+    array_view,
     is_native,
     member,
+    read_only_tensor,
+    squeezed,
     start_machine,
     to_array,
     to_tensor,
@@ -36,16 +40,22 @@ class Model:
         self._specs = [spec for spec in signature.inputs if spec.name not in signature.unused]
         # None matches no array, so those of a type that DLPack lacks are always converted.
         self._expected = [
-            (spec.name, np.dtype(spec.dtype) if is_native(spec.dtype) else None, spec)
+            (
+                spec.name,
+                np.dtype(spec.dtype) if is_native(spec.dtype) else None,
+                len(spec.shape),
+                spec,
+            )
             for spec in self._specs
         ]
         self._flat_names = {spec.name for spec in signature.inputs} | set(signature.unused)
         self._whole_names = {composite.name for composite in signature.composites}
         self._outputs = [
-            (spec.name, np.from_dlpack if is_native(spec.dtype) else to_array)
+            (spec.name, array_view if is_native(spec.dtype) else to_array)
             for spec in signature.outputs
         ]
-        self._gives_strings = any(spec.dtype == "string" for spec in signature.outputs)
+        gives_strings = any(spec.dtype == "string" for spec in signature.outputs)
+        self._has_plain_outputs = not gives_strings and not signature.squeezed
         self._device = tvm_ffi.device("cpu")
         self._main: Any = None
         self._weights: list[Any] = []
@@ -62,8 +72,8 @@ class Model:
             self._start()
         arguments = self._ready_arguments(given) or self._converted_arguments(given)
         results = self._run(arguments)
-        if self._gives_strings:
-            return self._with_strings(results, dict(self._outputs), np.from_dlpack)
+        if not self._has_plain_outputs:
+            return self._named_outputs(results, dict(self._outputs), np.from_dlpack)
         if len(self._outputs) == 1:
             [(name, convert)] = self._outputs
             return {name: convert(results)}
@@ -91,6 +101,10 @@ class Model:
             if (len(calls) == 1) is not threads.state.alone:
                 threads.prepare()
             return self._main(*arguments, *self._weights)
+        except InvalidInputError as error:
+            if ON_CONSTANTS in str(error):
+                raise InvalidModelError(str(error)) from None
+            raise
         except Error:
             raise
         except Exception as error:
@@ -98,17 +112,23 @@ class Model:
         finally:
             calls.pop()
 
-    def _with_strings(
+    def _named_outputs(
         self, results: Any, converters: Mapping[str, Any], fetch: Any
     ) -> dict[str, Any]:
-        """A string output is two results."""
-        rest = (member(results, i) for i in itertools.count())
-        return {
+        """The outputs in the general case, where a string output is two results."""
+        if isinstance(results, tvm_ffi.Tensor):
+            rest = iter([results])
+        else:
+            rest = (member(results, i) for i in itertools.count())
+        outputs = {
             spec.name: strings.unpack(fetch(next(rest)), fetch(next(rest)))
             if spec.dtype == "string"
             else converters[spec.name](next(rest))
             for spec in self.signature.outputs
         }
+        for name, axes in self.signature.squeezed.items():
+            outputs[name] = squeezed(outputs[name], axes)
+        return outputs
 
     def _start(self) -> None:
         if self._main is None:
@@ -128,29 +148,28 @@ class Model:
             return to_tensor(array, self._device)
         if array.flags.writeable:
             return array
-        return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+        return read_only_tensor(array)
 
     def _ready_arguments(self, given: Mapping[str, Any]) -> list[Any] | None:
-        """The inputs, if they are flat arrays that need nothing done. The VM checks shapes."""
+        """The inputs, if they all come under their flat names. The VM checks their sizes."""
         arguments: list[Any] = []
         try:
-            for name, dtype, spec in self._expected:
+            for name, dtype, rank, spec in self._expected:
                 array = given[name]
-                if dtype is None and spec.dtype == "string" and name not in self._whole_names:
-                    arguments += map(self._place, as_arguments(spec, array))
-                    continue
                 if (
-                    type(array) is not np.ndarray
-                    or array.dtype is not dtype
-                    or not array.flags.carray
+                    type(array) is np.ndarray
+                    and array.dtype is dtype
+                    and array.ndim == rank
+                    and array.flags.carray
                 ):
+                    arguments.append(array if array.size else self._place(array))
+                elif name in self._whole_names:
                     return None
-                if not array.size:
-                    array = self._place(array)
-                arguments.append(array)
+                else:
+                    arguments += map(self._place, as_arguments(spec, array))
+            complete = len(given) == len(self._expected) or self._flat_names.issuperset(given)
         except (KeyError, TypeError, IndexError):
             return None
-        complete = len(given) == len(self._expected) or self._flat_names.issuperset(given)
         return arguments if complete else None
 
     def _converted_arguments(self, given: Mapping[str, Any]) -> list[Any]:

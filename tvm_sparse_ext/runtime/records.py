@@ -1,6 +1,5 @@
-"""Reads TFRecord files, plain or gzipped."""
+"""Reads TFRecord files, plain or compressed with GZIP or ZLIB."""
 
-import gzip
 import struct
 import zlib
 from pathlib import Path
@@ -10,7 +9,8 @@ import google_crc32c
 from ..errors import InvalidInputError
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
-_GZIP = b"\x1f\x8b\x08"
+_COMPRESSED = b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 def _checksum(data: bytes) -> int:
@@ -30,16 +30,28 @@ def is_record_file(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(_HEADER.size)
-    return _is_header(start) or start.startswith(_GZIP)
+    return _is_header(start) or start.startswith(_COMPRESSED)
+
+
+def _decompress(data: bytes) -> bytes:
+    """Of either format. Shards that were joined end to end are several streams."""
+    pieces = []
+    while data:
+        stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+        pieces.append(stream.decompress(data))
+        if not stream.eof:
+            raise zlib.error("it ends early")
+        data = stream.unused_data
+    return b"".join(pieces)
 
 
 def read_records(path: Path) -> list[bytes]:
     data, position = path.read_bytes(), 0
     records: list[bytes] = []
-    if data.startswith(_GZIP) and not _is_header(data[: _HEADER.size]):
+    if data.startswith(_COMPRESSED) and not _is_header(data[: _HEADER.size]):
         try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
+            data = _decompress(data)
+        except zlib.error as error:
             raise InvalidInputError(f"{path} is damaged or cut off: {error}") from None
     while position < len(data):
         start = position + _HEADER.size

@@ -8,7 +8,8 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tvm_ffi.libinfo import load_lib_ctypes
 
 from ..errors import Error
 
+_NUMPY = np.lib.NumpyVersion(np.__version__)
 _POOLED_ALLOCATOR = 2
 _EXISTS = 0  # kExist
 _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
@@ -111,13 +113,37 @@ def synchronize(device: tvm_ffi.Device) -> None:
     global_function("runtime.Device_StreamSync")(device, 0)
 
 
-def is_native(dtype: str | np.dtype) -> bool:
-    """Whether NumPy can pass this type by DLPack, which it cannot for bfloat16 and float8."""
-    if isinstance(dtype, str) and dtype == "string":
-        return False
-    if isinstance(dtype, str) and dtype not in np.sctypeDict:
+def numpy_dtype(name: str) -> np.dtype:
+    if name not in np.sctypeDict:
         importlib.import_module("ml_dtypes")  # teaches NumPy the name
-    return np.dtype(dtype).isbuiltin == 1
+    return np.dtype(name)
+
+
+def is_native(dtype: str) -> bool:
+    """Whether NumPy can pass this type by DLPack, which it cannot for bfloat16 and float8."""
+    return dtype != "string" and numpy_dtype(dtype).isbuiltin == 1
+
+
+def read_only_tensor(array: np.ndarray) -> Any:
+    """A tensor on the memory of an array that cannot be written, such as mapped weights."""
+    if _NUMPY >= "2.1.0":
+        return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+    # Earlier releases export only writable arrays. No kernel writes to its inputs.
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    writable = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array))
+    return tvm_ffi.from_dlpack(writable)
+
+
+array_view = np.from_dlpack if _NUMPY >= "2.2.5" else lambda x: np.from_dlpack(x).copy()
+"""A tensor on the host as a writable array. Earlier releases of NumPy give read-only views."""
+
+
+def squeezed(tensor: Any, axes: Sequence[int]) -> Any:
+    """An array or a device tensor without those of `axes` that have size 1."""
+    shape = [size for axis, size in enumerate(tensor.shape) if size != 1 or axis not in axes]
+    if isinstance(tensor, np.ndarray):
+        return tensor.reshape(shape)
+    return global_function("vm.builtin.reshape")(tensor, tvm_ffi.Shape(shape))
 
 
 def to_tensor(array: np.ndarray, device: tvm_ffi.Device) -> Any:

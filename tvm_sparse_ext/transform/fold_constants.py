@@ -57,7 +57,8 @@ def _fold(block: Block) -> None:
             and known.keys() >= set(variables_in(value))
         ):
             if not isinstance(value, relax.Call) or (
-                _is_foldable(block, value) and budget.allows(_size(value))
+                # TVM cannot load some empty constants.
+                _is_foldable(block, value) and _size(value) and budget.allows(_size(value))
             ):
                 known[binding.var] = binding
     needed = [x for b in block.bindings if b.var not in known for x in variables_in(b.value)]

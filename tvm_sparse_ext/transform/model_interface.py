@@ -34,7 +34,7 @@ def model_interface(
     bb = relax.BlockBuilder()
 
     def lift(operand: Expr) -> Expr:
-        if not is_constant(operand) or constant_array(operand).nbytes <= _EMBEDDED_BYTES:
+        if not is_constant(operand) or _is_embedded(constant_array(operand)):
             return operand
         if operand not in reads:
             # This builtin gives a typed result without a check of its own; each kernel has one.
@@ -55,6 +55,11 @@ def model_interface(
     mod = mod.clone()
     mod["main"] = with_blocks(main, blocks, parameters)
     return mod, [constant_array(constant) for constant in reads]
+
+
+def _is_embedded(array: np.ndarray) -> bool:
+    """TVM cannot load a constant that is empty, unless its first size is zero."""
+    return array.nbytes <= _EMBEDDED_BYTES and (array.size > 0 or not len(array))
 
 
 def _with_own_results(main: relax.Function) -> relax.Function:

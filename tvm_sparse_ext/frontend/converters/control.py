@@ -17,7 +17,7 @@ _LONGEST_MESSAGE = 500
 _LARGEST_STORED_FILL = 4096
 
 
-@converter("Const", total=True)
+@converter("Const", ignores=["dtype"], total=True)  # the value has its type
 def const(c: Context, *, value: Callable[[], np.ndarray]) -> Value:
     array = value()
     if array.size > _LARGEST_STORED_FILL and not any(array.strides):
@@ -33,6 +33,7 @@ def const(c: Context, *, value: Callable[[], np.ndarray]) -> Value:
 @converter(
     *("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "ReadVariableOp"),
     *("PlaceholderWithDefault", "NoOp", "ControlTrigger"),
+    ignores=["dtype", "shape", "message"],  # they describe the value, or a missing gradient
     folds=True,
     total=True,
     strings=True,
@@ -61,7 +62,7 @@ def merge(c: Context, first: Value, *others: Value) -> Value:
     return c.apply(relax.op.where, _holds(c, c.guard), first, other)
 
 
-@converter("Assert", total=True, strings=True)
+@converter("Assert", ignores=["summarize"], total=True, strings=True)
 def assertion(c: Context, holds: Value, *data: Value) -> list[Value]:
     expect(holds.dtype == "bool", "the condition must be bool")
     texts = [x.elements.flat for x in data if x.dtype == "string" and x.elements is not None]

@@ -109,15 +109,21 @@ _DIVISIONS: dict[str, tuple[str, Callable[..., Expr]]] = {
     "TruncateMod": ("truncate_mod", tirx.truncmod),
     "TruncateDiv": ("truncate_divide", tirx.truncdiv),
 }
+#: The casts for which TensorFlow heeds `Truncate`.
+_TRUNCATING = {
+    ("float64", "float32"),
+    ("float64", "float16"),
+    ("float32", "float16"),
+    ("float32", "bfloat16"),
+}
 
 
 def fold(c: Context, function: Callable[..., Expr], dtype: str, *values: Value) -> Value | None:
     """`function` of each element, if the operands are small integers on the host."""
-    arrays = c.on_host(*values) if all(value.fits_on_host for value in values) else None
-    if arrays is None:
+    if not all(value.fits_on_host for value in values) or c.on_host(*values) is None:
         return None
     shape = c.common_shape(*(value.shape for value in values))
-    columns = [np.broadcast_to(array, shape).ravel().tolist() for array in arrays]
+    columns = [np.broadcast_to(c.numbers(x), shape).ravel().tolist() for x in values]
     results = [c.simplify(function(*map(as_expr, items))) for items in zip(*columns, strict=True)]
     if dtype == "bool":
         results = [bool(item) if isinstance(item, int) else item for item in results]
@@ -133,7 +139,7 @@ def compute(c: Context, name: str, *values: Value) -> Value:
     return folded or c.apply(on_tensors, *c.broadcast(*values))
 
 
-@converter(*_ARITHMETIC, *_PREDICATES, folds=True, strings=True)
+@converter(*_ARITHMETIC, *_PREDICATES, folds=True, strings=True, elementwise=True)
 def elementwise(c: Context, *values: Value, incompatible_shape_error: bool = True) -> Value:
     if not incompatible_shape_error and all(value.rank for value in values):
         if not c.same_shape(values[0].shape, values[1].shape):
@@ -162,28 +168,28 @@ def with_number(c: Context, name: str, x: Value, number: float) -> Value:
     return compute(c, name, x, c.scalar(number, x.dtype))
 
 
-@converter("LeakyRelu")
+@converter("LeakyRelu", elementwise=True)
 def leaky_relu(c: Context, x: Value, *, alpha: float = 0.2) -> Value:
     return choose(c, "Greater", x, 0, x, with_number(c, "Mul", x, alpha))
 
 
-@converter("Selu")
+@converter("Selu", elementwise=True)
 def selu(c: Context, x: Value) -> Value:
     below = with_number(c, "Mul", compute(c, "Expm1", x), 1.7580993408473768)
     return choose(c, "Less", x, 0, below, with_number(c, "Mul", x, 1.0507009873554805))
 
 
-@converter("Softsign")
+@converter("Softsign", elementwise=True)
 def softsign(c: Context, x: Value) -> Value:
     return divide(c, x, with_number(c, "AddV2", compute(c, "Abs", x), 1))
 
 
-@converter("Reciprocal", "Inv")
+@converter("Reciprocal", "Inv", elementwise=True)
 def reciprocal(c: Context, x: Value) -> Value:
     return divide(c, c.scalar(1, x.dtype), x)
 
 
-@converter("ClipByValue")
+@converter("ClipByValue", elementwise=True)
 def clip_by_value(c: Context, x: Value, low: Value, high: Value) -> Value:
     low, high = (
         c.with_shape(bound, x.shape, "each bound") if bound.rank else bound for bound in (low, high)
@@ -191,25 +197,25 @@ def clip_by_value(c: Context, x: Value, low: Value, high: Value) -> Value:
     return c.apply(_ours("clip"), x, low, high)
 
 
-@converter("AddN")
+@converter("AddN", elementwise=True)
 def add_n(c: Context, first: Value, *others: Value) -> Value:
     terms = [c.with_shape(other, first.shape, "each operand") for other in others]
     return functools.reduce(functools.partial(compute, c, "AddV2"), terms, first)
 
 
-@converter("SquaredDifference")
+@converter("SquaredDifference", elementwise=True)
 def squared_difference(c: Context, x: Value, y: Value) -> Value:
     return compute(c, "Square", compute(c, "Sub", x, y))
 
 
-@converter("RealDiv", "Div", folds=True)
+@converter("RealDiv", "Div", folds=True, elementwise=True)
 def divide(c: Context, x: Value, y: Value) -> Value:
     if is_float(x.dtype):
         return c.apply(R.divide, *c.broadcast(x, y))
     return _divide(c, "TruncateDiv", x, y)
 
 
-@converter(*_DIVISIONS, folds=True)
+@converter(*_DIVISIONS, folds=True, elementwise=True)
 def rounding_divide(c: Context, x: Value, y: Value) -> Value:
     return _divide(c, c.op, x, y)
 
@@ -230,7 +236,7 @@ def _divide(c: Context, name: str, x: Value, y: Value) -> Value:
     return c.apply(_ours(function), x, y)
 
 
-@converter("Pow")
+@converter("Pow", elementwise=True)
 def power(c: Context, x: Value, y: Value) -> Value:
     if y.is_constant and y.rank == 0 and y.elements == 2:
         return compute(c, "Square", x)
@@ -248,10 +254,12 @@ def bias_add(c: Context, x: Value, bias: Value, *, data_format: str = "NHWC") ->
     return compute(c, "AddV2", x, c.reshape(bias, [*bias.shape, *[1] * (x.rank - 1 - axis)]))
 
 
-@converter("Cast", folds=True)
-def cast(c: Context, x: Value, *, DstT: str) -> Value:
+@converter("Cast", folds=True, elementwise=True)
+def cast(c: Context, x: Value, *, DstT: str, Truncate: bool = False) -> Value:
     if DstT == x.dtype:
         return x
+    if Truncate and (x.dtype, DstT) in _TRUNCATING:
+        x = c.apply(_ours(f"{DstT}_digits"), x)
     if "complex" in DstT or "string" in (DstT, x.dtype):
         raise UnsupportedOpError(f"from {x.dtype} to {DstT}")
     if x.is_constant and not (is_float(x.dtype) and "int" in DstT) and (arrays := c.to_copy(x)):
@@ -271,7 +279,7 @@ def _cast(c: Context, dtype: str, scalar: Expr) -> Any:
     return signed(scalar, 32) if wraps else scalar.astype("int64")
 
 
-@converter("SelectV2", folds=True)
+@converter("SelectV2", folds=True, elementwise=True)
 def select_v2(c: Context, condition: Value, x: Value, y: Value) -> Value:
     folded = fold(c, select, x.dtype, condition, x, y)
     return folded or c.apply(R.where, *c.broadcast(condition, x, y))

@@ -128,7 +128,7 @@ class _Records:
         return from_spans(c, data, values) if feature.dtype == "string" else values
 
 
-@converter("ParseExampleV2", ranks={0: 1}, strings=True)
+@converter("ParseExampleV2", ignores=["num_sparse"], ranks={0: 1}, strings=True)
 def parse_example_v2(
     c: Context,
     records: Value,

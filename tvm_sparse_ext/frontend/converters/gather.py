@@ -1,14 +1,16 @@
 """Gathers, and operators that pick out a data-dependent number of elements."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ... import op
 from ...op.operands import expect
-from ...tir_utils import Dim, product
+from ...tir_utils import Dim, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value
-from .elementwise import cast, compute
+from .elementwise import cast, compute, select_v2, with_number
 from .reduction import reduce
 from .shapes import concatenate, permute
 from .slicing import window
@@ -21,7 +23,8 @@ def gather_v2(c: Context, x: Value, indices: Value, axis: Value, *, batch_dims: 
     return gather(c, x, indices, along if along or not batch_dims else batch_dims, batch_dims)
 
 
-@converter("Gather", "ResourceGather", folds=True)
+# TensorFlow checks the indices whatever `validate_indices` says.
+@converter("Gather", "ResourceGather", ignores=["dtype", "validate_indices"], folds=True)
 def gather_rows(c: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     batch_dims += indices.rank if batch_dims < 0 else 0
     return gather(c, x, indices, batch_dims, batch_dims)
@@ -36,9 +39,35 @@ def gather(c: Context, x: Value, indices: Value, axis: int = 0, batch_dims: int 
     return c.apply(op.gather, x, indices, axis, batch_dims, node=c.node)
 
 
-@converter("GatherNd", "ResourceGatherNd")
-def gather_nd(c: Context, x: Value, indices: Value) -> Value:
-    return c.apply(op.gather_nd, x, indices, node=c.node)
+@converter("GatherNd", "ResourceGatherNd", ignores=["dtype"])
+def gather_nd(c: Context, x: Value, indices: Value, *, bad_indices_policy: str = "") -> Value:
+    if not skips_bad_indices(bad_indices_policy):
+        return c.apply(op.gather_nd, x, indices, node=c.node)
+    depth = static(indices.shape[-1]) if indices.rank else None
+    expect(depth is not None and depth <= x.rank, "the indices' width must be static and fit")
+    depth, lead = depth or 0, indices.rank - 1
+    places = positions_or_none(c, flatten(c, indices, lead), x.shape[:depth])
+    rows = c.apply(op.pick, flatten(c, x, depth), places, c.scalar(0, x.dtype))
+    return c.reshape(rows, [*indices.shape[:lead], *x.shape[depth:]])
+
+
+def skips_bad_indices(policy: str) -> bool:
+    expect(policy in ("", "DEFAULT", "ERROR", "IGNORE"), f"{policy!r} is no bad_indices_policy")
+    return policy == "IGNORE"
+
+
+def row_major(c: Context, indices: Value, shape: Sequence[Dim]) -> Value:
+    """The position in `shape` of each row of coordinates. Nothing is checked."""
+    return c.apply(op.weighted_index, indices, [product(shape[a + 1 :]) for a in range(len(shape))])
+
+
+def positions_or_none(c: Context, indices: Value, shape: Sequence[Dim]) -> Value:
+    """`row_major`, with -1 for a row that is out of bounds."""
+    indices = cast(c, indices, DstT="int64")
+    below = compute(c, "Less", indices, Value.of_elements(list(shape), "int64"))
+    inside = compute(c, "LogicalAnd", with_number(c, "GreaterEqual", indices, 0), below)
+    places = row_major(c, indices, shape)
+    return select_v2(c, reduce(c, inside, "all", [1]), places, c.scalar(-1, "int64"))
 
 
 @converter("Where")

@@ -9,7 +9,7 @@ from ...tir_utils import all_of, any_of, describe, equal, maximum, select, stati
 from ..context import Context
 from ..registry import converter
 from ..values import Value
-from .elementwise import compute, select_v2
+from .elementwise import cast, compute, select_v2
 from .gather import iota
 from .shapes import permute
 
@@ -35,7 +35,7 @@ def matrix_product(c: Context, x: Value, y: Value, flip_x: bool, flip_y: bool) -
     return result
 
 
-@converter("MatMul", ranks={0: 2, 1: 2})
+@converter("MatMul", ignores=["grad_a", "grad_b"], ranks={0: 2, 1: 2})
 def matmul(
     c: Context, x: Value, y: Value, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Value:
@@ -43,10 +43,12 @@ def matmul(
     return matrix_product(c, x, y, transpose_a, transpose_b)
 
 
-@converter("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+@converter("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", ignores=["grad_x", "grad_y"])
 def batch_matmul(
-    c: Context, x: Value, y: Value, *, adj_x: bool = False, adj_y: bool = False
+    c: Context, x: Value, y: Value, *, adj_x: bool = False, adj_y: bool = False, Tout: str = ""
 ) -> Value:
+    if Tout:
+        x, y = cast(c, x, DstT=Tout), cast(c, y, DstT=Tout)
     if c.op == "BatchMatMul":
         y = c.with_shape(y, [*x.shape[:-2], *y.shape[-2:]], "the right operand")
     return matrix_product(c, x, y, adj_x, adj_y)

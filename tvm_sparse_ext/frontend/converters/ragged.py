@@ -182,7 +182,7 @@ def ragged_range(c: Context, *operands: Value, Tsplits: str = "int64") -> list[V
     return [cast(c, rows.splits, DstT=Tsplits), values]
 
 
-@converter("RaggedGather")
+@converter("RaggedGather", ignores=["OUTPUT_RAGGED_RANK"])  # it follows from the operands
 def ragged_gather(c: Context, *operands: Value, Tsplits: str = "int64") -> list[Value]:
     *nested, values, indices = operands
     results = [

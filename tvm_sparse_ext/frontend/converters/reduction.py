@@ -35,8 +35,8 @@ def reduction(c: Context, x: Value, axes: Value, *, keep_dims: bool = False) -> 
 def reduce(c: Context, x: Value, combiner: str, axes: Sequence[int], keep: bool = False) -> Value:
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     count = static(c.simplify(product(x.shape[axis] for axis in axes)))
-    if combiner in _ON_HOST and x.fits_on_host and count and (arrays := c.on_host(x)):
-        rows = np.moveaxis(arrays[0], axes, range(len(axes))).reshape(count, -1).T.tolist()
+    if combiner in _ON_HOST and x.fits_on_host and count and c.on_host(x):
+        rows = np.moveaxis(c.numbers(x), axes, range(len(axes))).reshape(count, -1).T.tolist()
         totals = [functools.reduce(_ON_HOST[combiner], map(as_expr, row)) for row in rows]
         result = Value.of_elements(as_array(list(map(c.simplify, totals))).reshape(kept), x.dtype)
     elif count == 1:
@@ -68,7 +68,10 @@ def log_softmax(c: Context, x: Value) -> Value:
     return compute(c, "Sub", shifted, compute(c, "Log", total))
 
 
-@converter("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+@converter(
+    *("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"),
+    ignores=["exponential_avg_factor"],  # it acts on the later outputs, which are refused
+)
 def batch_norm(
     c: Context, x: Value, *vectors: Value, epsilon: float, data_format: str, is_training: bool
 ) -> Value:

@@ -10,7 +10,16 @@ from ..context import Context
 from ..registry import converter
 from ..values import Value
 from .elementwise import cast, compute, select_v2, with_number
-from .gather import flatten, iota, one_hot, rows_for, unique
+from .gather import (
+    flatten,
+    iota,
+    one_hot,
+    positions_or_none,
+    row_major,
+    rows_for,
+    skips_bad_indices,
+    unique,
+)
 from .reduction import reduce
 
 _FEW_COLUMNS = range(1, 9)  # comparing each bin with so few is faster than scattering
@@ -40,6 +49,7 @@ def segment(c: Context, data: Value, ids: Value) -> Value:
         for name in ("Sum", "Mean", "SqrtN")
         for form in ("", "WithNumSegments")
     ),
+    ignores=["sparse_gradient"],
     sizes=[3],
     ranks={1: 1, 2: 1, 3: 0},
 )
@@ -66,12 +76,13 @@ def unsorted_segment(c: Context, data: Value, ids: Value, segments: Value) -> Va
 def flat_positions(c: Context, indices: Value, shape: Sequence[Dim]) -> Value:
     """The row-major position of each index, after checking its bounds."""
     indices = c.with_shape(indices, [indices.shape[0], len(shape)], "the indices")
-    checked = c.apply(op.in_bounds, indices, list(shape), node=c.node)
-    return c.apply(op.weighted_index, checked, [product(shape[a + 1 :]) for a in range(len(shape))])
+    return row_major(c, c.apply(op.in_bounds, indices, list(shape), node=c.node), shape)
 
 
 @converter("ScatterNd", sizes=[2])
-def scatter_nd(c: Context, indices: Value, updates: Value, shape: Value) -> Value:
+def scatter_nd(
+    c: Context, indices: Value, updates: Value, shape: Value, *, bad_indices_policy: str = ""
+) -> Value:
     sizes = c.new_shape(c.sizes(shape))
     indices = c.reshape(indices, [*indices.shape, 1]) if indices.rank == 1 else indices
     depth = static(indices.shape[-1]) if indices.rank else None
@@ -81,10 +92,11 @@ def scatter_nd(c: Context, indices: Value, updates: Value, shape: Value) -> Valu
     )
     lead = indices.rank - 1
     updates = c.with_shape(updates, [*indices.shape[:lead], *sizes[depth:]], "the updates")
-    places = flat_positions(c, flatten(c, indices, lead), sizes[:depth])
-    return c.reshape(
-        scatter(c, flatten(c, updates, lead), places, c.name_size(product(sizes[:depth]))), sizes
-    )
+    skips = skips_bad_indices(bad_indices_policy)
+    locate = positions_or_none if skips else flat_positions
+    places, rows = locate(c, flatten(c, indices, lead), sizes[:depth]), product(sizes[:depth])
+    updates, order = flatten(c, updates, lead), "any" if skips else "valid"
+    return c.reshape(scatter(c, updates, places, c.name_size(rows), order=order), sizes)
 
 
 @converter("UniqueWithCounts")

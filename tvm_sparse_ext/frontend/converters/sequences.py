@@ -95,7 +95,7 @@ def bucketize(c: Context, x: Value, *, boundaries: Sequence[float]) -> Value:
     )
 
 
-@converter("TopKV2", sizes=[1])
+@converter("TopKV2", ignores=["sorted"], sizes=[1])  # unsorted, any order will do
 def top_k(c: Context, x: Value, k: Value, *, index_type: str = "int32") -> list[Value]:
     expect(x.rank > 0, "the input must not be a scalar")
     *batch, length = x.shape

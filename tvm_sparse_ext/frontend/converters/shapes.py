@@ -107,12 +107,8 @@ def _insert_axis(c: Context, x: Value, axis: int) -> Value:
 def squeeze(c: Context, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
     c.on_host(x)
     axes = {c.axis(axis, x.rank) for axis in squeeze_dims}
-    if not axes:
+    if not axes:  # open sizes stay; `squeezes` looks after those
         axes = {axis for axis, size in enumerate(x.shape) if static(size) == 1}
-        # The rank must be static, so an open size is taken to stay.
-        open_sizes = [size for size in x.shape if static(size) is None]
-        message = ["Squeeze without axes would change the rank for ", *describe(x.shape)]
-        c.require(all_of(*(~equal(size, 1) for size in open_sizes)), message)
     ones = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     c.require(*equal_shapes("the squeezed tensor", x.shape, ones))
     return c.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])

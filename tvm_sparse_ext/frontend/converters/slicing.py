@@ -135,7 +135,7 @@ def split(c: Context, axis: Value, x: Value, *, num_split: int) -> list[Value]:
     return _pieces(c, x, along, [size // num_split] * num_split)
 
 
-@converter("SplitV", sizes=[1], folds=True)
+@converter("SplitV", ignores=["num_split"], sizes=[1], folds=True)
 def split_v(c: Context, x: Value, sizes: Value, axis: Value) -> list[Value]:
     along, given = c.axis(axis, x.rank), c.sizes(sizes)
     rest = x.shape[along] - sum(maximum(size, 0) for size in given)

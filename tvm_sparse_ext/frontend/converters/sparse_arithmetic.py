@@ -3,7 +3,7 @@
 from ... import op
 from ...op.checks import equal_shapes
 from ...op.operands import expect
-from ...tir_utils import Dim, all_of, any_of, as_expr, describe, equal, product, select
+from ...tir_utils import all_of, any_of, as_expr, describe, equal, is_float, product, select
 from ..context import Context
 from ..registry import converter
 from ..values import Value
@@ -119,8 +119,13 @@ def sparse_reduce(
     x = sparse(c, indices, values, shape)
     reduced = {c.axis(axis, len(x.shape)) for axis in c.integers(axes, "axes")}
     full = c.new_shape([1 if axis in reduced else size for axis, size in enumerate(x.shape)])
-    strides: list[Dim] = [0 if a in reduced else product(full[a + 1 :]) for a in range(len(full))]
-    places = c.apply(op.weighted_index, x.indices, strides)
+    if c.op.endswith("Max") and is_float(x.values.dtype):  # the order decides whether NaN wins
+        x = reorder(c, x)
+    is_kept = [int(axis not in reduced) for axis in range(len(full))]
+    if sum(is_kept) > 1:  # an index that is out of bounds could fall on another cell
+        places = flat_positions(c, compute(c, "Mul", x.indices, vector(is_kept)), full)
+    else:
+        places = c.apply(op.weighted_index, x.indices, is_kept)
     result = scatter(
         c,
         x.values,

@@ -37,11 +37,17 @@ def as_string(c: Context, x: Value, *, width: int = -1, fill: str = "") -> Value
     return from_spans(c, data, c.reshape(spans, x.shape))
 
 
-@converter("SparseCross", strings=True)
+@converter("SparseCross", ignores=["internal_type"], strings=True)  # hashing has one form
 def sparse_cross(
-    c: Context, *operands: Value, N: int, hashed_output: bool, num_buckets: int, hash_key: int
+    c: Context,
+    *operands: Value,
+    N: int,
+    hashed_output: bool,
+    out_type: str = "int64",
+    num_buckets: int,
+    hash_key: int,
 ) -> list[Value]:
-    if not hashed_output:
+    if not hashed_output or out_type != "int64":
         raise UnsupportedOpError("that is not hashed")
     dense, rows, values = operands[3 * N :], [], []
     expect(all(x.rank == 2 for x in (*operands[:N], *dense)), "the features must have rank 2")
@@ -87,7 +93,12 @@ class _Table(Value):
     contents: list[np.ndarray] = field(default_factory=list)
 
 
-@converter("HashTable", "HashTableV2", total=True)
+@converter(
+    *("HashTable", "HashTableV2"),
+    # The reader has found the contents by these.
+    ignores=["container", "shared_name", "use_node_name_sharing", "key_dtype", "value_dtype"],
+    total=True,
+)
 def hash_table(c: Context, *, contents: Callable[[], Any] | None = None) -> Value:
     if contents is None:
         raise UnsupportedOpError("that nothing initialises")

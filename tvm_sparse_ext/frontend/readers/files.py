@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ...errors import InvalidModelError
 
+MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 
 

@@ -9,11 +9,12 @@ import numpy as np
 from ...errors import InvalidModelError
 from ...limits import DEEPEST_CALL, MOST_NODES, Allowance, implied_elements
 from ..graph import Node, Tensor
-from .protobuf import attributes, output_arguments, padded_elements
+from .protobuf import attributes, output_arguments, padded_elements, stated_attributes
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 _CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 _IF_OPS = ("If", "StatelessIf")
+_FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this version of GraphDef, no sizes meant any shape
 
 Loader = Callable[[], np.ndarray]
 
@@ -57,6 +58,9 @@ class GraphReader:
     def definition(self, name: str) -> Any:
         """The NodeDef behind a top-level tensor, or None."""
         return self._top.definitions.get(name.partition(":")[0])
+
+    def placeholders(self) -> dict[str, str]:
+        return {node.name: node.name for node in self.graph_def.node if node.op == "Placeholder"}
 
     def tensor(self, name: str) -> Tensor:
         tensor = self._resolve(self._top, name)
@@ -150,13 +154,30 @@ class GraphReader:
             for callee in self._callees(scope, definition):
                 effects = sorted(callee.function.control_ret.values())
                 node.controls += [self._node(callee, effect) for effect in effects]
-        elif scope is self._top and node.name in self._constants:
+            return
+        node.inputs = self._operands(scope, definition)
+        node.attrs = dict(self._attributes_of(scope, definition))
+        is_resource = node.op == "VarHandleOp" or node.attrs.get("dtype") == "resource"
+        is_known = scope is self._top and node.name in self._constants
+        node.is_variable = node.op in VARIABLE_OPS or (is_known and is_resource)
+        if is_known:
             node.op, node.attrs = "Const", {"value": self._constants[node.name]}
         else:
-            node.inputs = self._operands(scope, definition)
-            node.attrs = dict(self._attributes_of(scope, definition))
-            if node.op in VARIABLE_OPS:
-                node.attrs["reason"] = "with no saved value (freeze the graph, or use a SavedModel)"
+            node.stated = stated_attributes(definition)
+        if node.is_variable:
+            node.attrs["is_resource"] = is_resource
+            node.attrs["reason"] = "with no saved value (freeze the graph, or use a SavedModel)"
+        if node.op == "Placeholder" and node.attrs["shape"] == []:
+            self._doubt_scalar(node)
+
+    def _doubt_scalar(self, placeholder: Node) -> None:
+        producer = self.graph_def.versions.producer
+        if producer < _FIRST_WITH_SCALAR_PLACEHOLDERS:
+            placeholder.attrs["shape"] = next(
+                iter(placeholder.attrs.get("_output_shapes", [])), None
+            )
+        if producer == 0:  # tools that freeze a graph drop its version, so it is probably later
+            placeholder.attrs["likely_shape"] = []
 
     def _attributes_of(self, scope: _Scope, definition: Any) -> dict[str, Any]:
         """Read once for all calls of a function, which so share their constants."""

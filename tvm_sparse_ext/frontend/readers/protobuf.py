@@ -120,3 +120,26 @@ def output_arguments(node_def: Any) -> list[tuple[str, str]]:
             dtypes = [dtype] * min(attrs.get(argument.number_attr, 1), 2**16)
         outputs += [(argument.name, dtype) for dtype in dtypes]
     return outputs
+
+
+def stated_attributes(node_def: Any) -> frozenset[str]:
+    """The attributes that say more than the operands' types and number, and than the defaults."""
+    definition = op_definition(node_def.op)
+    if definition is None:
+        return frozenset()
+    implied = {
+        name
+        for argument in definition.input_arg
+        for name in (argument.type_attr, argument.type_list_attr, argument.number_attr)
+    }
+    defaults = {a.name: a.default_value for a in definition.attr if a.HasField("default_value")}
+    return frozenset(
+        key
+        for key, value in node_def.attr.items()
+        if not key.startswith("_") and key not in implied and value != defaults.get(key)
+    )
+
+
+def parameter_name(attrs: Any, default: str) -> str:
+    """The name that a function's parameter had in Python."""
+    return attrs["_user_specified_name"].s.decode() if "_user_specified_name" in attrs else default

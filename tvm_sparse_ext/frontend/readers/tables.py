@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from ...errors import InvalidModelError, UnsupportedOpError
 from ...limits import implied_elements
 from ..graph import Node, Tensor, in_order, origin
+from .assets import Asset, read_asset
 from .graph_def import GraphReader
 from .protobuf import tensorflow
 
@@ -19,7 +19,6 @@ _TABLES = ("HashTable", "HashTableV2")
 _FROM_TENSORS = ("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2")
 _FROM_FILE = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 INITIALIZERS = (*_FROM_TENSORS, *_FROM_FILE)
-_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
@@ -43,43 +42,20 @@ _EVALUATED: dict[str, Callable[..., Any]] = {
 }
 
 
-def init_nodes(meta_graph: Any) -> list[str]:
-    """What TensorFlow's loader runs after restoring the variables."""
-    collections, signatures = meta_graph.collection_def, meta_graph.signature_def
-    names = [
-        n
-        for key in _INIT_COLLECTIONS
-        if key in collections
-        for n in collections[key].node_list.value
-    ]
-    if "__saved_model_init_op" in signatures:
-        names += [info.name for info in signatures["__saved_model_init_op"].outputs.values()]
-    return names
-
-
-def asset_files(meta_graph: Any, folder: Path) -> dict[str, tuple[Path, str]]:
-    """The folder and the name of each asset, by the node that the loader feeds its path to."""
-    assets = list(meta_graph.asset_file_def)
-    if "saved_model_assets" in meta_graph.collection_def:
-        kind = tensorflow("core.protobuf.meta_graph_pb2").AssetFileDef
-        packed = meta_graph.collection_def["saved_model_assets"].any_list.value
-        assets += [kind.FromString(item.value) for item in packed]
-    return {a.tensor_info.name.partition(":")[0]: (folder, a.filename) for a in assets}
+def asset_nodes(reader: GraphReader, assets: Mapping[str, Asset]) -> dict[Node, Asset]:
+    """The assets by the nodes that stand for their paths."""
+    return {reader.node(name): asset for name, asset in assets.items() if reader.definition(name)}
 
 
 def fill_tables(
-    nodes: Iterable[Node],
-    reader: GraphReader,
-    roots: list[str],
-    assets: Mapping[str, tuple[Path, str]],
+    nodes: Iterable[Node], reader: GraphReader, roots: list[str], assets: Mapping[Node, Asset]
 ) -> None:
     """Gives each table among `nodes` the attribute `contents`, if something initialises it."""
     tables = [node for node in nodes if node.op in _TABLES and "contents" not in node.attrs]
     if not tables:
         return
     loose = [n.name for n in reader.graph_def.node if n.op in INITIALIZERS]
-    steps = in_order(map(reader.node, [*roots, *loose]))
-    files = {reader.node(name): place for name, place in assets.items() if reader.definition(name)}
+    steps, files = in_order(map(reader.node, [*roots, *loose])), dict(assets)
     for step in steps:  # TensorFlow 2 passes an asset's path through a variable
         if step.op == "AssignVariableOp" and (source := origin(step.inputs[1]).node) in files:
             files[origin(step.inputs[0]).node] = files[source]
@@ -97,7 +73,7 @@ def _identity(table: Node) -> tuple[str, str]:
 
 
 def _contents(
-    table: Node, step: Node, files: Mapping[Node, tuple[Path, str]]
+    table: Node, step: Node, files: Mapping[Node, Asset]
 ) -> tuple[np.ndarray, np.ndarray]:
     if step.op in _FROM_TENSORS:
         return _evaluate(step.inputs[1]), _evaluate(step.inputs[2])
@@ -106,7 +82,7 @@ def _contents(
     if path not in files:
         raise UnsupportedOpError("from a file that is not an asset of a SavedModel")
     name = files[path][1]
-    lines = _lines(name, _read_asset(*files[path]), step.attrs["vocab_size"])
+    lines = _lines(name, read_asset(*files[path]), step.attrs["vocab_size"])
     keys, values = (
         _column(name, lines, step.attrs[f"{part}_index"], table.attrs[f"{part}_dtype"], step.attrs)
         for part in ("key", "value")
@@ -119,15 +95,6 @@ def _evaluate(tensor: Tensor) -> np.ndarray:
     if node.op not in _EVALUATED:
         raise UnsupportedOpError(f"whose contents come from {node.op}")
     return np.asarray(_EVALUATED[node.op](node.attrs, *map(_evaluate, node.inputs)))
-
-
-def _read_asset(folder: Path, name: str) -> bytes:
-    path = (folder / "assets" / name).resolve()
-    if not path.is_relative_to(folder.resolve()):
-        raise InvalidModelError(f"the asset {name!r} leads outside the model's folder")
-    if not path.is_file():
-        raise InvalidModelError(f"the asset {name!r} is missing from {folder / 'assets'}")
-    return path.read_bytes()
 
 
 def _lines(name: str, content: bytes, count: int) -> list[bytes]:
@@ -146,14 +113,17 @@ def _lines(name: str, content: bytes, count: int) -> list[bytes]:
 def _column(
     name: str, lines: list[bytes], index: int, dtype: str, attrs: Mapping[str, Any]
 ) -> np.ndarray:
+    offset = attrs["offset"]
     if index == _LINE_NUMBER:
-        return np.arange(len(lines), dtype=dtype) + attrs.get("offset", 0)
+        return np.arange(len(lines), dtype=dtype) + offset
     delimiter = attrs["delimiter"].encode(errors="surrogateescape")
     try:
         words = lines if index == _WHOLE_LINE else [line.split(delimiter)[index] for line in lines]
         if dtype == "string":
             return np.array(words, object)
-        return np.fromiter(map(float if "float" in dtype else int, words), dtype)
+        numbers = np.fromiter(map(float if "float" in dtype else int, words), dtype)
+        # TensorFlow adds the offset to line numbers and to int32, but not to int64.
+        return numbers + np.int64(offset).astype(dtype) if dtype == "int32" else numbers
     except (IndexError, ValueError, OverflowError):
         raise InvalidModelError(
             f"a line of the asset {name!r} has no {dtype} in column {index}"

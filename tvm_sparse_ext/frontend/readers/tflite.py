@@ -20,7 +20,7 @@ from ...relax_utils import tensor_spec
 from ...signature import ATTRIBUTE, Signature
 from ..graph import Graph, Node, Tensor, constant, placeholder
 from .files import choose_signature, is_tflite, read_model_file
-from .protobuf import attributes, tensorflow
+from .protobuf import attributes, stated_attributes, tensorflow
 from .tflite_builtins import BUILTINS, Builtin, enum_names
 
 _WHOLE_MODEL_KINDS = ("IF", "WHILE", "CALL", "VAR_HANDLE", "HASHTABLE_", "STABLEHLO_")
@@ -56,7 +56,8 @@ class _Reader:
         self.model = model
         offered = {s.SignatureKey().decode(): s for s in _items(model, "SignatureDefs")}
         chosen = offered or signature is not None
-        self.signature = offered[choose_signature(list(offered), signature)] if chosen else None
+        self._signature_name = choose_signature(list(offered), signature) if chosen else None
+        self.signature = offered.get(self._signature_name)
         self.subgraph = model.Subgraphs(self.signature.SubgraphIndex() if self.signature else 0)
         self.specs = _items(self.subgraph, "Tensors")
         self.tensors: dict[int, Tensor] = {}
@@ -73,7 +74,7 @@ class _Reader:
         for operator in _items(self.subgraph, "Operators"):
             self._read_operator(operator)
         outputs = {name: self._tensor(index) for name, index in self._ends("Outputs").items()}
-        return Graph(inputs, outputs)
+        return Graph(inputs, outputs, signature_name=self._signature_name)
 
     def _kind(self, operator: Any) -> str:
         code = self.model.OperatorCodes(operator.OpcodeIndex())
@@ -107,12 +108,17 @@ class _Reader:
             ends.append(
                 tuple(tensor_spec(names[index], relax.Var("end", ty)) for index, ty in pairs)
             )
-        mod["main"] = main.with_attr(ATTRIBUTE, Signature(ends[0], ends[1]).to_json())
+        signature = Signature(ends[0], ends[1], name=self._signature_name)
+        mod["main"] = main.with_attr(ATTRIBUTE, signature.to_json())
         return mod
 
     def _ends(self, side: str) -> dict[str, int]:
         if self.signature is None:
-            return {self._name(index): index for index in _items(self.subgraph, side)}
+            indices = list(dict.fromkeys(_items(self.subgraph, side)))
+            named = {self._name(index): index for index in indices}
+            if len(named) < len(indices):
+                raise InvalidModelError(f"two of the model's {side.lower()} have the same name")
+            return named
         ends = {end.Name().decode(): end.TensorIndex() for end in _items(self.signature, side)}
         return dict(sorted(ends.items()))
 
@@ -258,4 +264,6 @@ def _custom(name: str, code: str, operator: Any, operands: list[Tensor | None]) 
         definition.ParseFromString(bytes(encoded.AsStringBytes))
     except Exception as error:
         raise InvalidModelError(f"the options of {code!r} are damaged") from error
-    return Node(name, definition.op, inputs, attributes(definition))
+    return Node(
+        name, definition.op, inputs, attributes(definition), stated=stated_attributes(definition)
+    )
