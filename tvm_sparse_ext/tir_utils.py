@@ -309,6 +309,13 @@ def in_each_worker(body: tirx.Stmt) -> tirx.Stmt:
     return tirx.AttrStmt(0, "pragma_parallel_launch_point", const(1, "int32"), body)
 
 
+def rarely(condition: Expr) -> Expr:
+    """Tells LLVM to keep its registers for the code that runs when `condition` is false."""
+    if on_gpu():
+        return condition
+    return tirx.call_llvm_pure_intrin("bool", "llvm.expect", condition, const(False, "bool"))
+
+
 def is_throw(statement: tirx.Evaluate) -> bool:
     """Whether the statement leaves the kernel with an error."""
     call = statement.value

@@ -152,7 +152,9 @@ class Context:
         elements = self.elements(value)
         if value.dtype == "int32" and not value.is_constant:
             for item in filter(is_expr, elements.flat):
-                self._int32_values.setdefault(item, self.node)
+                # TensorFlow's `Shape` does not wrap, and a check would keep the tensor alive.
+                if _signature([self.simplify(item)]) not in self._existing_shapes:
+                    self._int32_values.setdefault(item, self.node)
         return elements
 
     def require_int32_fit(self) -> None:

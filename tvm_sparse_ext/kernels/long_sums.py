@@ -8,7 +8,7 @@ the plain running sum, which is what TensorFlow's segment operators give.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..tir_utils import Buffer, Dim, Expr, all_of, any_of, const, equal, minimum, select
+from ..tir_utils import Buffer, Dim, Expr, all_of, const, equal, minimum, rarely, select
 from .builder import Builder, Cell
 
 RUN = 256
@@ -38,14 +38,14 @@ class Runs:
         if not self._arrays:
             yield end
             return
-        more, carried = k.cell(True), k.cell(False)
+        begin, more = entry.get(), k.cell(True)
         with k.while_(more.peek()):
             stop = k.let(minimum(entry.get() + RUN, end))
             yield stop
-            more.set(all_of(equal(entry.get(), stop), stop < end))
-            with k.if_(any_of(more.get(), carried.get())):
-                self._carry(carried.get(), more.get())
-                carried.set(const(True, "bool"))
+            more.set(const(False, "bool"))
+            with k.if_(rarely(entry.get() - begin >= RUN)):
+                more.set(all_of(equal(entry.get(), stop), stop < end))
+                self._carry(stop - begin > RUN, more.get())
 
     def _carry(self, has_earlier: Expr, has_more: Expr) -> None:
         k = self._k
