@@ -86,7 +86,7 @@ class Bundle:
             for types in {row_types(row, shapes): 0 for shapes in self.SHAPES}:
                 try:
                     models[types] = models.get(types) or self.add_model(imported(name, *types))
-                except tse.InvalidInputError:
+                except tse.InvalidModelError:
                     continue  # refused on import, so nothing of it runs on the device
                 self.add_check(f"{name}, row {number}", models[types], named(*row), outputs)
 

@@ -119,6 +119,26 @@ def trace(function, *specs):
     return tf.function(lambda *xs: function(*xs), autograph=False).get_concrete_function(*named)
 
 
+def save(folder, function, *specs, **attributes):
+    root = tf.Module()
+    root.__dict__.update(attributes)
+    root.tracked = list(attributes.values())
+    root.serve = tf.function(function, autograph=False, input_signature=specs)
+    tf.saved_model.save(root, str(folder), signatures=root.serve)
+    return folder
+
+
+def served(folder):
+    """A function from keywords to what TensorFlow serves, its graph optimiser included."""
+    session = tf.compat.v1.Session(graph=tf.Graph())
+    graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], str(folder))
+    signature = graph.signature_def["serving_default"]
+    fetches = {key: info.name for key, info in signature.outputs.items()}
+    return lambda **inputs: session.run(
+        fetches, {signature.inputs[k].name: x for k, x in inputs.items()}
+    )
+
+
 def named(*arrays):
     return {f"x{i}": np.asarray(array) for i, array in enumerate(arrays)}
 

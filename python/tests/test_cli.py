@@ -1,16 +1,22 @@
 """The tvm-sparse command."""
 
+import io
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from harness import assert_close
 
+import tvm_sparse_ext as tse
 from tvm_sparse_ext.cli import main
+from tvm_sparse_ext.runtime.input_files import read_inputs
+from tvm_sparse_ext.signature import Signature, TensorSpec
 
 COMMAND = [sys.executable, "-m", "tvm_sparse_ext"]
 
@@ -45,6 +51,47 @@ def test_run_prints_json_or_writes_npz(files, capfd, tmp_path):
     assert printed.shape == (4, 16)
     assert_close(np.load(tmp_path / "out.npz")["y"], printed)
     assert main(["run", files[1], "--inputs", files[2], "-o", files[2]]) == 1
+
+
+def test_run_never_writes_into_a_compiled_model(files, capfd, tmp_path):
+    folder = shutil.copytree(files[1], tmp_path / "model.tvm")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    (tmp_path / "link.npz").symlink_to(folder / "manifest.json")
+    for path in (*before, folder / "out.npz", tmp_path / "link.npz"):
+        assert main(["run", str(folder), "--inputs", files[2], "-o", str(path)]) == 1
+        assert "inside the compiled model" in capfd.readouterr().err
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_request_may_name_the_signature_that_was_compiled(tmp_path, capfd):
+    spec = tf.TensorSpec([None], name="x")
+    signatures = {"serving_default": tf.negative, "other": tf.square}
+    traced = {
+        k: tf.function(lambda x, f=f: f(x)).get_concrete_function(spec)
+        for k, f in signatures.items()
+    }
+    tf.saved_model.save(tf.Module(), str(tmp_path / "model"), traced)
+    tse.compile(tmp_path / "model", signature="other").save(tmp_path / "model.tvm")
+    files = None, str(tmp_path / "model.tvm")
+    for name, status in (("other", 0), ("", 0), ("serving_default", 1)):
+        request = {"signature_name": name, "instances": [3]}
+        found, (out, _) = run_json(files, tmp_path, capfd, request)
+        assert (found, "9.0" in out) == (status, not status)
+
+
+@pytest.mark.parametrize("name", ["part-0", "data.tfrecord"])
+@pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
+def test_records_in_each_compression(tmp_path, compression, name):
+    zipped, path = io.BytesIO(), tmp_path / name
+    np.savez(zipped, a=[1])
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        writer.write(zipped.getvalue())
+    shard, signature = path.read_bytes(), Signature((TensorSpec("x", "string", (None,)),), ())
+    path.write_bytes(shard * 2)
+    assert read_inputs(path, signature) == {"x": [zipped.getvalue()] * 2}
+    path.write_bytes(shard[:-3])
+    with pytest.raises(tse.InvalidInputError, match="^[^:]* is damaged or cut off"):
+        read_inputs(path, signature)
 
 
 def test_verify_and_bench(files, capfd, exported):
@@ -95,6 +142,8 @@ def test_json_as_people_save_it(files, tmp_path, capfd, content):
         ({"inputs": [[10000]]}, "index 10000 is not in"),
         ({"id": [[1]]}, "'id' is unknown"),
         (3, "must be an object"),
+        (b'{"inputs": [[9007199254740993.0]]}', "may have rounded it"),
+        ({"instances": [[1]], "signature_name": "other"}, "for the signature 'other'"),
     ],
 )
 def test_bad_input_files(files, tmp_path, capfd, content, message):

@@ -82,9 +82,12 @@ def test_case(name, shapes, build, target):
         if not is_chosen(name, row, shapes, build, target):
             continue
         print("row", number)
-        assert_agrees(
-            lambda x, row=row: compiled(*row_types(row, shapes))(x), named(*row), expected
-        )
+        try:
+            model = compiled(*row_types(row, shapes))
+        except tse.InvalidModelError:
+            assert expected is None  # no input of these shapes could be valid
+            continue
+        assert_agrees(model, named(*row), expected)
 
 
 # These have tests of their own, with the importers.

@@ -1,6 +1,7 @@
 """Fused lookups equal unfused ones and TensorFlow's, errors included."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from cases.table import DEEP, LARGE, changed, coo, integers, normal, shuffled
 from harness import (
     TARGETS,
     assert_agrees,
+    assert_outputs,
     named,
     operators_in,
     oracle,
@@ -210,6 +212,25 @@ def test_large_inputs(name, target):
 
 def test_an_id_without_an_index_is_refused_although_its_weight_is_pruned():
     check("weighted mean", "llvm", [[0, 0]], [0, 0], np.float32([0]), [1, 4])
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_operands_of_different_lengths_give_the_same_answer_or_are_refused(name):
+    rank = rank_of(name)
+    for entries, ids, weights in itertools.product(range(4), repeat=3):
+        for first_id in (1, -1):
+            indices = np.tile(np.arange(entries)[:, None], rank)
+            values = np.int64([first_id, 2, 3][:ids]), np.float32([1, 2, 3][:weights])
+            inputs = named(indices, *values, np.full(rank, 3))
+            expected = oracle(concrete(name), *inputs.values())
+            try:
+                actual = builds(name, "llvm")[0](inputs)
+            except tse.InvalidInputError:
+                assert expected is None or len({entries, ids, weights}) > 1
+                continue
+            print(entries, ids, weights, first_id)
+            assert expected is not None
+            assert_outputs(actual, expected)
 
 
 def test_errors_name_the_node_and_the_value():

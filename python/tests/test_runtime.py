@@ -13,7 +13,8 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 from cases.table import normal
-from harness import assert_close
+from harness import assert_close, assert_outputs, named, oracle, relax_module, trace
+from tvm import relax
 
 import tvm_sparse_ext as tse
 
@@ -192,7 +193,7 @@ def test_a_failed_save_leaves_the_earlier_model(model, saved, monkeypatch):
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(tse.Error, match="No space left"):
         model.save(saved)
-    assert [path.name for path in saved.parent.iterdir()] == ["model.tvm"]
+    assert len(list(saved.parent.rglob("*"))) == 4
     assert_close(tse.load(saved)(FLAT, x=X)["y"], EXPECTED)
 
 
@@ -221,6 +222,48 @@ def test_an_artefact_of_format_1_from_the_first_release(tmp_path):
         assert outputs["tags"].tolist() == [b"a", b"b", b"unknown"]
         with pytest.raises(tse.InvalidInputError, match="row 2 is not in"):
             model(tags=([[2, 0]], ["a"], [1, 1]))
+
+
+def test_saving_touches_nothing_beside_a_folder_that_exists(model, tmp_path):
+    folder = tmp_path / "mounted"
+    (folder / "lost+found").mkdir(parents=True)
+    before = tmp_path.stat().st_mtime_ns, folder.stat().st_ino
+    for _ in range(2):
+        model.save(folder)
+    # Permissions would show nothing to root.
+    assert (tmp_path.stat().st_mtime_ns, folder.stat().st_ino) == before
+    assert_close(tse.load(folder)(FLAT, x=X)["y"], EXPECTED)
+
+
+def test_saving_again_after_a_first_save_was_killed(model, saved):
+    (saved / ".saving-0123456789abcdef").mkdir()
+    (saved / "manifest.json").rename(saved / ".saving-0123456789abcdef/manifest.json")
+    model.save(saved)
+    assert_close(tse.load(saved)(FLAT, x=X)["y"], EXPECTED)
+
+
+def test_a_bfloat16_table_loads_in_a_new_process(tmp_path):
+    table = tf.constant(normal(5000, 16, dtype="bfloat16"))
+    tse.compile(trace(lambda ids: tf.gather(table, ids), ([None], "int32"))).save(tmp_path)
+    model = f"__import__('tvm_sparse_ext').load({str(tmp_path)!r})"
+    code = f"print({model}(x0=[4000])['output_0'].tolist())"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    assert json.loads(result.stdout) == table[4000:4001].numpy().tolist()
+
+
+def test_empty_constants_are_saved_and_loaded(tmp_path):
+    def function(x):
+        empty = tf.constant([], shape=[2, 0])
+        chosen = tf.cond(x[0] > 0, lambda: tf.gather(empty, tf.cast(x, "int32")), lambda: empty)
+        return [empty, tf.abs(tf.stack([tf.constant([], tf.int32)])), tf.exp(empty) + x, chosen]
+
+    tse.compile(trace(function, ([1], "float32"))).save(tmp_path / "imported")
+    x = np.float32([1])
+    assert_outputs(tse.load(tmp_path / "imported")(named(x)), oracle(function, x))
+    empty = relax.const(np.zeros((2, 0), "float32"))
+    mod = relax_module(lambda bb, x: bb.emit(x + empty), relax.TensorType([1], "float32"))
+    tse.compile(mod).save(tmp_path / "written")
+    assert tse.load(tmp_path / "written")(x0=x)["output_0"].shape == (2, 0)
 
 
 def test_only_a_model_is_overwritten(model, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from cases import CASES
 from cases.neighbours import conditional
-from harness import TARGETS, assert_agrees, assert_close, named, stock, trace, tuned
+from harness import TARGETS, assert_agrees, assert_close, named, oracle, save, stock, trace, tuned
 from tensorflow.python.ops import control_flow_util
 from test_conformance import expected_rows
 
@@ -23,15 +23,6 @@ def small_graph():
         hidden = tf.nn.relu(tf.add(x, x, "doubled"), "hidden")
         tf.identity(hidden + 1, "y")
     return graph.as_graph_def(add_shapes=True)
-
-
-def save(folder, function, *specs, **attributes):
-    root = tf.Module()
-    root.__dict__.update(attributes)
-    root.tracked = list(attributes.values())
-    root.serve = tf.function(function, input_signature=specs)
-    tf.saved_model.save(root, str(folder), signatures=root.serve)
-    return folder
 
 
 @pytest.mark.parametrize("form", ["GraphDef", "pb", "pbtxt", "pbtxt from Windows"])
@@ -332,3 +323,27 @@ def test_a_loop_is_refused_by_name(monkeypatch, control_flow_v2):
         tse.UnsupportedOpError, match="While" if control_flow_v2 else "NextIteration"
     ):
         tse.from_tensorflow(graph.as_graph_def(), outputs=["y"])
+
+
+def test_int32_arithmetic_on_sizes_wraps_or_is_refused():
+    def function(x):
+        large = tf.shape(x)[0] * 2**30
+        return large, large + tf.cast(x, tf.int32)
+
+    x = np.zeros(3, "float32")
+    assert_agrees(tse.compile(trace(function, ([None], "float32"))), named(x), oracle(function, x))
+    model = tse.compile(trace(lambda x: tf.shape(x)[0] * 2**30 // 7, ([None], "float32")))
+    assert model(x0=x[:1])["output_0"] == 2**30 // 7
+    with pytest.raises(tse.InvalidInputError, match="FloorDiv.*3221225472 has overflowed int32"):
+        model(x0=x)
+
+
+def test_a_sparse_reduction_refuses_an_index_that_falls_on_another_cell():
+    def function(indices):
+        return tf.sparse.reduce_sum(tf.SparseTensor(indices, [1.0, 2.0], [2, 2, 2]), 2)
+
+    model = tse.compile(trace(function, ([2, 3], "int64")))
+    indices = np.int64([[0, 1, 9], [1, 0, 0]])
+    assert_agrees(model, named(indices), oracle(function, indices))
+    with pytest.raises(tse.InvalidInputError, match="is not in"):
+        model(x0=[[0, 2, 0], [1, 0, 0]])

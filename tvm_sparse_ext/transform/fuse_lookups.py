@@ -9,7 +9,7 @@ from tvm import relax
 
 from .. import op
 from ..kernels.embedding_bag import Lookup, Pooling
-from ..op.checks import equal_shapes, valid_shape
+from ..op.checks import Requirement, equal_shapes, valid_shape
 from ..op.embedding_bag import EMBEDDING_BAGS, TABLE_DTYPES, Bags, results_of
 from ..op.fill_empty_rows import SPARSE_FILL_EMPTY_ROWS, fill_requirements
 from ..op.indexing import GATHER, GATHER_ND
@@ -18,7 +18,7 @@ from ..op.reshape import SPARSE_RESHAPE, reshape_requirements
 from ..op.segment import SEGMENT_REDUCE
 from ..op.selection import NONZERO
 from ..relax_utils import attributes_of, shape_of
-from ..tir_utils import Dim, Expr, dtype_of, product, same, same_shape, static
+from ..tir_utils import Dim, Expr, as_expr, dtype_of, product, same, same_shape, static
 from . import matching
 from .rewriting import Block, Declined, Rule, block_pass, rewrite_blocks
 
@@ -128,6 +128,8 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
         raise Declined(value, "the rows of the table are broadcast")
     if weights is not None:  # one of the two may have a single element
         length = shape_of(value.args[0])[:1]
+        all_seen = as_expr(shape_of(ids)[0]) <= length[0]  # or that id would go unchecked
+        block.require([Requirement(all_seen, ["there is an id without a weight"])], id_node)
         ids, weights = (
             x if same_shape(shape_of(x), length) else block.emit(op.broadcast(x, length))
             for x in (ids, weights)

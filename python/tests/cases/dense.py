@@ -40,7 +40,13 @@ case(
     (normal(0, 4), normal(1, 4)),
     bad(normal(2, 4), normal(3, 4)),
 )
-case("Pow", lambda x, y: (x**y, x**2), (np.abs(normal(5)), normal(5)))
+case(
+    "Pow",
+    lambda x, y: (x**y, x**2, x**3),
+    (np.abs(normal(5)), normal(5)),
+    (SPECIAL[:11], f32([0, -2, 3, -1, -1, 2, 3, NAN, -INF, 0.5, -3])),
+)
+case("GELU", lambda x: tf.nn.gelu(x, approximate=True), normal(99) * 3, SPECIAL[:10])
 COMPARISONS = each(*"Equal NotEqual Less LessEqual Greater GreaterEqual".split())
 case("comparisons", COMPARISONS, PAIRS, (integers(-2, 2, 5, 1), integers(-2, 2, 1, 6)))
 case("negated comparisons", lambda x, y: [~c for c in COMPARISONS(x, y)], PAIRS)
@@ -77,6 +83,17 @@ case(
     f32([0, -0.0, 1.9, -1.9, 100]),
     i32([0, 1, -1, 300]),
     np.array([True, False]),
+)
+case(
+    "Cast/Truncate",
+    lambda x: [
+        tf.cast(raw.Cast(x=x, DstT=dtype, Truncate=True), "float64") - tf.cast(x, "float64")
+        for dtype in ("float32", "float16", "bfloat16")
+    ],
+    *(
+        np.append(normal(64) * 99, SPECIAL[:5]).astype(dtype)
+        for dtype in ("float32", "float64", "float16")
+    ),
 )
 case("Cast/NaN", lambda x: tf.cast(x, tf.bool), SPECIAL)
 case(
@@ -166,6 +183,13 @@ case(
     lambda x, y: (raw.BatchMatMul(x=x, y=y), raw.BatchMatMulV3(x=x, y=y, Tout=tf.float32)),
     (normal(2, 3, 4), normal(2, 4, 5)),
     bad(normal(1, 3, 4), normal(2, 4, 5)),
+)
+case(
+    "BatchMatMulV3/Tout",
+    lambda x, y: raw.BatchMatMulV3(x=x, y=y, Tout="int32" if x.dtype.is_integer else "float32"),
+    (integers(-128, 128, 2, 3, 40, dtype="int8"), integers(-128, 128, 1, 40, 5, dtype="int8")),
+    (integers(0, 256, 2, 3, 4, dtype="uint8"), integers(-128, 128, 2, 4, 5, dtype="int8")),
+    (normal(2, 3, 4, dtype="bfloat16"), normal(2, 4, 5, dtype="bfloat16")),
 )
 
 

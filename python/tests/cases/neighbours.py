@@ -262,3 +262,21 @@ case(
     each("Erf", "Erfc", "Softplus"),
     np.concatenate([-WIDE_RANGE[999:], WIDE_RANGE[999:]]),
 )
+case(
+    "bad_indices_policy",
+    lambda x, indices, updates: [
+        raw.GatherNd(params=x, indices=indices, bad_indices_policy="IGNORE"),
+        raw.ScatterNd(
+            indices=indices, updates=updates, shape=tf.shape(x), bad_indices_policy="IGNORE"
+        ),
+    ],
+    (normal(2, 3, 2), fixed(i32([[1, 2], [0, 3], [-1, 0], [2, 0], [1, 2]])), normal(5, 2)),
+    (normal(2, 3, 2), fixed(i32([[1, 2], [0, 2**31 - 1], [1, -1], [0, 0], [0, 1]])), normal(5, 2)),
+    (normal(2, 3, 2), fixed(i32([], 0, 2)), normal(0, 2)),
+)
+case(
+    "bad_indices_policy/ERROR",
+    lambda x, indices: raw.GatherNd(params=x, indices=indices, bad_indices_policy="ERROR"),
+    (normal(2), fixed(i64([[1]]))),
+    bad(normal(2), fixed(i64([[2]]))),
+)
