@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench peers memcheck
+.PHONY: demo test test-oldest lint format bench peers memcheck
 
 demo: $(VENV)/.tensorflow
 	$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist worksteal
+
+# The tests of compiling, saving and calling, with the oldest TensorFlow and NumPy that we support.
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/python -m pytest -q $(addprefix python/tests/test_,keras_model.py runtime.py)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -37,6 +41,12 @@ memcheck: $(VENV)/.dev
 peers:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -r scripts/requirements-peers.txt
+
+.venv-oldest/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -e '.[tensorflow]' 'tensorflow-cpu==2.15.0' 'numpy==1.26.0' \
+		hypothesis pytest 'scipy<1.13'
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -15,7 +15,9 @@ import tvm_sparse_ext as tse
 from tvm_sparse_ext.frontend.analysis import require_known
 from tvm_sparse_ext.frontend.convert import CONVERTERS
 from tvm_sparse_ext.frontend.graph import Node
+from tvm_sparse_ext.frontend.readers.graph_def import VARIABLE_OPS
 from tvm_sparse_ext.frontend.readers.protobuf import attributes, stated_attributes
+from tvm_sparse_ext.frontend.readers.tables import INITIALIZERS
 
 OPERATORS = sorted(op for op in CONVERTERS if not op.startswith("TFLite"))
 #: All that no converter takes or ignores. A new release of TensorFlow may add to these.
@@ -42,6 +44,18 @@ def test_every_attribute_is_used_or_ignored_or_refused():
         if (names := own_attributes(op).keys() - CONVERTERS[op].attributes - CONVERTERS[op].ignores)
     }
     assert left == REFUSED
+
+
+def test_the_readers_know_every_attribute_of_the_operators_that_they_resolve():
+    used = "f then_branch else_branch dtype shape key_index value_index vocab_size delimiter offset"
+    no_effect = """Tout output_shapes config config_proto executor_type container shared_name
+    debug_name allowed_devices validate_shape use_locking"""
+    ops = ["Placeholder", "If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"]
+    ops += ["Assign", "AssignVariableOp", *VARIABLE_OPS, *INITIALIZERS]
+    assert {name for op in ops for name in own_attributes(op)} == {
+        *used.split(),
+        *no_effect.split(),
+    }
 
 
 def test_a_converter_reads_the_attributes_that_it_takes():

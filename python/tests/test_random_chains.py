@@ -118,5 +118,7 @@ def test_the_exponential_over_its_whole_range(fused_with):
 
     x = np.float32([*np.linspace(-110, 88.7, 200_001), 89, np.inf, -np.inf, np.nan])
     actual = tse.compile(trace(function, ([None, 1], "float32")))(x0=x[:, None])["output_0"]
-    np.testing.assert_array_max_ulp(actual[:-4], np.float32(np.exp(np.float64(x[:-4]))), 2)
+    expected = np.float32(np.exp(np.float64(x[:-4])))
+    expected[expected < np.finfo("float32").tiny] = 0
+    np.testing.assert_array_max_ulp(actual[:-4], expected, 2)
     np.testing.assert_array_equal(actual[-4:], [np.inf, np.inf, 0, np.nan])

@@ -4,15 +4,28 @@ import ctypes
 import ctypes.util
 import platform
 import re
+import resource
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from cases.table import LARGE, normal
-from harness import TARGETS, assert_outputs, named, save, served, stock, to_tflite, trace, tuned
+from harness import (
+    TARGETS,
+    assert_outputs,
+    forked_exit_code,
+    named,
+    save,
+    served,
+    stock,
+    to_tflite,
+    trace,
+    tuned,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -213,6 +226,23 @@ def test_the_caller_keeps_its_mode(denormal_model):
     call()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(call).result()
+
+
+def test_the_caller_keeps_its_mode_when_a_kernel_runs_out_of_memory():
+    def function(x, count):
+        return tf.reduce_sum(tf.math.unsorted_segment_sum(x, [1, 0], count))
+
+    model = tse.compile(trace(function, ([2], "float32"), ([], "int32")))
+
+    def call():
+        # There is room for the sums, but not for the kernel's scratch copy of them.
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 3 * 2**29, resource.RLIM_INFINITY))
+        with pytest.raises(tse.InvalidInputError, match="memory"):
+            model(x0=[1, 2], x1=2**28)
+        assert keeps_denormals()
+
+    assert forked_exit_code(call) == 0
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the constant is x86's")

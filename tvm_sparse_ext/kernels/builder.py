@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 import tvm
 from tvm import tirx
 
-from ..errors import InvalidInputError
+from ..errors import OUT_OF_MEMORY, InvalidInputError
 from ..tir_utils import (
     Buffer,
     Dim,
@@ -14,6 +14,7 @@ from ..tir_utils import (
     as_expr,
     as_index,
     const,
+    equal,
     is_true,
     negate,
     product,
@@ -29,6 +30,7 @@ _Workspace = tuple[Expr, Sequence[Expr]]
 _RAISE = "TVMFFIErrorSetRaisedFromCStrParts"
 _LONGEST_NUMBER = 21  # with its sign and its NUL
 _STACK_BYTES = 1024
+_PROBED_BYTES = 1 << 26
 _UNION_VALUE = 15  # kTVMFFIAnyUnionValue
 
 
@@ -112,9 +114,22 @@ class Builder:
         TVM's own allocations leak when a kernel raises, and are hoisted above their sizes.
         """
         size = self.let(as_expr(product(shape)) * tvm.DataType(dtype).itemsize)
+        if device is _HOST and (static(size) is None or size >= _PROBED_BYTES):
+            self.require_memory(size)
         pointer = self.allocate(size, device)
         self._workspaces[-1].append((pointer, device))
         return self.view(pointer, shape, dtype, name)
+
+    def require_memory(self, size: Expr) -> None:
+        """Raises if the host has not this many bytes to give. TVM's pool would throw instead, past
+        the code that frees tensors and restores the floating-point mode."""
+        with self.if_(size >= _PROBED_BYTES):
+            slot = self.stack([1], "uint64")
+            status = self.let(
+                tirx.call_extern("int32", "posix_memalign", slot.data, const(64), size)
+            )
+            self.require(equal(status, 0), OUT_OF_MEMORY)
+            self.run(tirx.call_extern("void", "free", tirx.reinterpret("handle", slot[0])))
 
     def allocate(self, size: Expr, device: Sequence[Expr] = _HOST) -> Expr:
         """Bytes from this thread's pool, for the caller to `free`."""

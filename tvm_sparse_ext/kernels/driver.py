@@ -30,7 +30,7 @@ from .builder import Builder
 from .memory import byte_count, fits_in
 
 _STACK_BYTES = 64  # tokens and sizes
-_PROBED_BYTES, _HUGE_PAGES_BYTES = 1 << 26, 1 << 22
+_HUGE_PAGES_BYTES = 1 << 22
 _MADV_HUGEPAGE = 14
 
 
@@ -94,12 +94,7 @@ def allocator() -> tirx.PrimFunc:
     k, slot, size = Builder(), pointer_variable("uint64"), symbol("size")
     slots = k.view(slot, [1], "uint64")
     k.require(size >= 0, OUT_OF_MEMORY)
-    # The pool throws if the machine refuses, past the driver's clean-up. So ask first.
-    with k.if_(size >= _PROBED_BYTES):
-        status = k.let(tirx.call_extern("int32", "posix_memalign", slot, const(64), size))
-        k.require(equal(status, 0), OUT_OF_MEMORY)
-        k.run(tirx.call_extern("void", "free", tirx.reinterpret("handle", slots[0])))
-        k.store(slots, 0, 0)
+    k.require_memory(size)
     k.store(slots, 0, k.address(k.allocate(size)))
     _ask_for_huge_pages(k, slots[0], size)
     return subroutine([slot, size], k.finish())

@@ -67,7 +67,9 @@ class Model:
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> dict[str, np.ndarray]:
-        given = named if inputs is None else merge(inputs, named) if named else inputs
+        given = named if inputs is None else inputs
+        if type(given) is not dict or (named and inputs is not None):
+            given = merge(inputs, named)
         if self._main is None:
             self._start()
         arguments = self._ready_arguments(given) or self._converted_arguments(given)
@@ -167,13 +169,13 @@ class Model:
                     return None
                 else:
                     arguments += map(self._place, as_arguments(spec, array))
-            complete = len(given) == len(self._expected) or self._flat_names.issuperset(given)
-        except (KeyError, TypeError, IndexError):
+        except KeyError:
             return None
+        complete = len(given) == len(self._expected) or self._flat_names.issuperset(given)
         return arguments if complete else None
 
     def _converted_arguments(self, given: Mapping[str, Any]) -> list[Any]:
-        flat = flatten(self.signature, merge(given, {}))
+        flat = flatten(self.signature, given)
         return [self._place(x) for spec in self._specs for x in as_arguments(spec, flat[spec.name])]
 
     def _explain(self, error: Exception, arguments: list[Any]) -> Error:

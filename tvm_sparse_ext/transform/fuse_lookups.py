@@ -4,21 +4,22 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import tvm
 from tvm import relax
 
 from .. import op
 from ..kernels.embedding_bag import Lookup, Pooling
-from ..op.checks import Requirement, equal_shapes, valid_shape
+from ..op.checks import equal_shapes, valid_shape
 from ..op.embedding_bag import EMBEDDING_BAGS, TABLE_DTYPES, Bags, results_of
 from ..op.fill_empty_rows import SPARSE_FILL_EMPTY_ROWS, fill_requirements
 from ..op.indexing import GATHER, GATHER_ND
-from ..op.operands import INDEX_DTYPES
+from ..op.operands import INDEX_DTYPES, as_tensor
 from ..op.reshape import SPARSE_RESHAPE, reshape_requirements
 from ..op.segment import SEGMENT_REDUCE
 from ..op.selection import NONZERO
-from ..relax_utils import attributes_of, shape_of
-from ..tir_utils import Dim, Expr, as_expr, dtype_of, product, same, same_shape, static
+from ..relax_utils import attributes_of, constant, shape_of
+from ..tir_utils import Dim, Expr, as_expr, dtype_of, product, same, same_shape, select, static
 from . import matching
 from .rewriting import Block, Declined, Rule, block_pass, rewrite_blocks
 
@@ -128,8 +129,8 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
         raise Declined(value, "the rows of the table are broadcast")
     if weights is not None:  # one of the two may have a single element
         length = shape_of(value.args[0])[:1]
-        all_seen = as_expr(shape_of(ids)[0]) <= length[0]  # or that id would go unchecked
-        block.require([Requirement(all_seen, ["there is an id without a weight"])], id_node)
+        if not same_shape(shape_of(ids), length):
+            _check_first_id(block, ids, shape[0], id_node)
         ids, weights = (
             x if same_shape(shape_of(x), length) else block.emit(op.broadcast(x, length))
             for x in (ids, weights)
@@ -140,6 +141,13 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
         combiner, order=attributes_of(value)["order"], row_node=_node(value), id_node=id_node
     )
     return Bags(count, [Lookup(table, ids, shape_of(rows)[0], rows, weights, (), pooling)]).call()
+
+
+def _check_first_id(block: Block, ids: Expr, vocabulary: Dim, node: str) -> None:
+    """A single id beside no weights is broadcast to none, and the lookup would never see it."""
+    first = op.pick(ids, constant(np.zeros((1, 1), "int64")), as_tensor(0, dtype_of(ids)))
+    bound = select(as_expr(shape_of(ids)[0]) > 0, vocabulary, 1)
+    block.keep(op.in_bounds(block.emit(first), [bound], node=node))
 
 
 def _fold_division(block: Block, value: Expr) -> Expr | None:

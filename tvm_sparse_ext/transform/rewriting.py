@@ -108,7 +108,11 @@ class Block:
     def require(self, requirements: Sequence[Requirement], node: str) -> None:
         """Keeps the checks of an operator that a rule does away with."""
         if (check := check_requirements(requirements, node)) is not None:
-            self._kept.append(self.emit(check))
+            self.keep(check)
+
+    def keep(self, check: Expr) -> None:
+        """Emits a call that must run although nothing reads its result."""
+        self._kept.append(self.emit(check))
 
     def rebind(self, variable: Expr, value: Expr) -> None:
         value = self._bb.normalize(value)

@@ -49,7 +49,8 @@ case(
 case("GELU", lambda x: tf.nn.gelu(x, approximate=True), normal(99) * 3, SPECIAL[:10])
 COMPARISONS = each(*"Equal NotEqual Less LessEqual Greater GreaterEqual".split())
 case("comparisons", COMPARISONS, PAIRS, (integers(-2, 2, 5, 1), integers(-2, 2, 1, 6)))
-case("negated comparisons", lambda x, y: [~c for c in COMPARISONS(x, y)], PAIRS)
+# Not `~c` itself, which TensorFlow turns into the opposite comparison when it serves a graph.
+case("negated comparisons", lambda x, y: [~(c | c) for c in COMPARISONS(x, y)], PAIRS)
 TRUTHS = np.array([[False], [True]]), np.array([[False, True]])
 case(
     "logical",
@@ -186,10 +187,10 @@ case(
 )
 case(
     "BatchMatMulV3/Tout",
-    lambda x, y: raw.BatchMatMulV3(x=x, y=y, Tout="int32" if x.dtype.is_integer else "float32"),
+    lambda x, y: raw.BatchMatMulV3(x=x, y=y, Tout="int32" if x.dtype.is_integer else x.dtype),
     (integers(-128, 128, 2, 3, 40, dtype="int8"), integers(-128, 128, 1, 40, 5, dtype="int8")),
     (integers(0, 256, 2, 3, 4, dtype="uint8"), integers(-128, 128, 2, 4, 5, dtype="int8")),
-    (normal(2, 3, 4, dtype="bfloat16"), normal(2, 4, 5, dtype="bfloat16")),
+    (normal(2, 3, 4, dtype="bfloat16"), integers(-2, 3, 2, 4, 5, dtype="int8")),
 )
 
 

@@ -109,7 +109,7 @@ class _Optimiser:
 def _path(tensor: Tensor) -> list[Node]:
     """The nodes that pass a tensor on, and last the one that computes it."""
     path = [tensor.node]
-    while path[-1].op in _PASS_THROUGH and path[-1].inputs:
+    while path[-1].op in _PASS_THROUGH and path[-1].inputs and not path[-1].is_variable:
         path.append(path[-1].inputs[0].node)
     return path
 

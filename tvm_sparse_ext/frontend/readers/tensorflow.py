@@ -108,10 +108,8 @@ def _concrete_function(function: Any) -> Source:
     reader = GraphReader(graph_def, constants)
     for name, handle in handles.items():
         table = reader.node(name)
-        table.op, table.attrs = (
-            "HashTableV2",
-            {"contents": functools.partial(tables.live_contents, handle)},
-        )
+        table.op, table.stated = "HashTableV2", frozenset()
+        table.attrs = {"contents": functools.partial(tables.live_contents, handle)}
     return Source(reader, {k: k for k in keys}, outputs, composites)
 
 
