@@ -14,8 +14,10 @@ from ..tir_utils import (
     as_expr,
     as_index,
     const,
+    dtype_of,
     equal,
     is_true,
+    loads_in,
     negate,
     product,
     signed,
@@ -64,6 +66,8 @@ class Builder:
         self.node = node
         #: Whether `let` goes through memory. TVM takes minutes to relate a parser's positions.
         self.hides_values = False
+        #: Whether a tensor is bfloat16. In a `let`, TVM would read such an element as an integer.
+        self.has_bfloat16 = False
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._workspaces: list[list[_Workspace]] = [[]]
 
@@ -79,6 +83,9 @@ class Builder:
             return value
         if self.hides_values and not isinstance(value, tvm.ir.TensorLoad):
             if str(getattr(value.ty, "dtype", "")) in ("int64", "bool"):
+                return self.cell(value).get()
+        if self.has_bfloat16 and not isinstance(value, tvm.ir.TensorLoad):
+            if "bfloat16" in map(dtype_of, loads_in(value)):
                 return self.cell(value).get()
         variable = tirx.Var(name, value.ty)
         self.emit(tirx.Bind(variable, value))

@@ -78,7 +78,7 @@ def reduce(data: te.Tensor, combiner: str, axes: Sequence[int]) -> te.Tensor:
     if combiner in ("sum", "mean") and is_float(dtype) and _may_drift(data, axes):
         working = "float64"
     elif combiner == "mean" and not is_float(dtype):
-        working = "int64"
+        working = "uint64" if dtype == "uint64" else "int64"
     reducer = te.comm_reducer(
         lambda x, y: COMBINERS[combiner](x, y), lambda _: identity(combiner, working)
     )

@@ -158,7 +158,7 @@ def _ordered_bits(value: Expr) -> Expr:
     value = widen(value)
     width = tvm.DataType(dtype_of(value)).bits
     bits = as_index(tirx.reinterpret(f"int{width}", value))
-    return select(bits < 0, -(bits & (2 ** (width - 1) - 1)), bits)
+    return select(bits < 0, -(bits & const(2 ** (width - 1) - 1)), bits)
 
 
 def descending_keys(data: te.Tensor) -> te.Tensor:

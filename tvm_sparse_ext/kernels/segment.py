@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import ml_dtypes
 from tvm import te, tirx
 
 from ..tir_utils import (
@@ -44,6 +45,9 @@ def segment_count(segment_ids: te.Tensor, node: str = "") -> te.Tensor:
 
 def initial_value(combiner: str, dtype: str, order: str) -> Expr:
     """TensorFlow's unsorted maximum and minimum start from the finite ends of the type."""
+    if order == "any" and combiner in ("max", "min") and dtype == "bfloat16":
+        largest = float(ml_dtypes.finfo(dtype).max)  # TVM's is that of float32
+        return const(-largest if combiner == "max" else largest, "float32")
     if order == "any" and combiner in ("max", "min"):
         end = tirx.min_value(dtype) if combiner == "max" else tirx.max_value(dtype)
         return end.astype(scalar.working_dtype(dtype))

@@ -37,6 +37,7 @@ def opaque(
 
     def write(ins: list[Buffer], outs: list[Buffer]) -> tirx.Stmt:
         k = primitives_for_target(node)
+        k.has_bfloat16 = any(str(buffer.dtype) == "bfloat16" for buffer in ins)
         body(k, *ins, *outs)
         return k.finish()
 

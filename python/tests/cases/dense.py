@@ -124,7 +124,10 @@ for axes in ([0], [-1], [0, 2], [0, 1, 2]):
         np.sign(normal(300, 2, 300)),
     )
 case(
-    "reductions/integers", lambda x: [reduce(x, 1) for reduce in REDUCTIONS], integers(-9, 9, 3, 5)
+    "reductions/integers",
+    lambda x: [reduce(x, 1) for reduce in REDUCTIONS],
+    integers(-9, 9, 3, 5),
+    integers(-9, 9, 3, 5, dtype="uint64"),
 )
 case("reductions/long", tf.reduce_sum, np.abs(normal(1_000_003)))
 case(
@@ -152,6 +155,7 @@ case(
     bad(normal(3, 4), normal(1, 5)),
     (integers(-5, 5, 3, 4, dtype="int32"), integers(-5, 5, 4, 2, dtype="int32")),
     (normal(7, 9, dtype="float64"), normal(9, 11, dtype="float64")),
+    *((np.ones((2, 5000), dtype), np.ones((5000, 3), dtype)) for dtype in ("float16", "bfloat16")),
 )
 for units in (1, 3, 16, 17, 80, 130):
     case(

@@ -13,6 +13,7 @@ case(
     (normal(5, 3), i32([0, 0, 1, 3, 3]), i32(4)),
     (f32([[NAN], [1], [-INF], [INF]]), i32([0, 0, 1, 2]), i32(3)),
     (normal(0, 3), i32([]), i32(2)),
+    (normal(2, 3, dtype="bfloat16"), i32([2, 0]), i32(4)),
     (np.sign(normal(LARGE, 2)), integers(-5, 999, LARGE, dtype="int32"), i32(999)),
     (normal(2, 0), i32([0, 9]), i32(2)),
     bad(normal(2, 3), i32([0, 4]), i32(4)),
@@ -70,6 +71,7 @@ case(
     each("UpperBound", "LowerBound"),
     (f32([[0, 1, 1, 5], [-INF, 0, 0, 0]]), f32([[1, 9, -1], [0, NAN, -INF]])),
     (f32([], 1, 0), f32([[1]])),
+    (f32([[-2, 0, 5]]).astype("bfloat16"), f32([[-3, -1, 1]]).astype("bfloat16")),
     bad(f32([[0], [1]]), f32([[1]])),
 )
 case(
@@ -113,12 +115,14 @@ case(
     normal(0, 2, 5),
     bad(normal(1, 1, 2)),
     i64([[5, -(2**63), 9, 5]]),
+    *(TIES.astype(dtype) for dtype in ("float64", "bfloat16")),
 )
 case(
     "TopKV2/run-time k",
     tf.math.top_k,
     (TIES, i32(150)),
     (TIES, i32(0)),
+    (TIES.astype("float64"), i32(150)),
     bad(TIES, i32(401)),
     bad(TIES, i32(-1)),
 )
@@ -273,6 +277,7 @@ case(
     (normal(2, 3, 2), fixed(i32([[1, 2], [0, 3], [-1, 0], [2, 0], [1, 2]])), normal(5, 2)),
     (normal(2, 3, 2), fixed(i32([[1, 2], [0, 2**31 - 1], [1, -1], [0, 0], [0, 1]])), normal(5, 2)),
     (normal(2, 3, 2), fixed(i32([], 0, 2)), normal(0, 2)),
+    (normal(2, 3, 2) > 0, fixed(i32([[1, 2], [0, 3], [1, 2]])), normal(3, 2) > 0),
 )
 case(
     "bad_indices_policy/ERROR",

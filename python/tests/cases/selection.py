@@ -24,6 +24,7 @@ case(
     "Where",
     lambda x: raw.Where(condition=x),
     f32([[0, NAN, -0.0], [2, 0, -1]]),
+    f32([[0, NAN, -0.0], [2, 0, -1]]).astype("bfloat16"),
     f32([[0, 0]]),
     f32([], 0, 3),
     integers(0, 3, 500, 400).astype("float32"),

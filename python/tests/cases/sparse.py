@@ -140,6 +140,7 @@ case(
     (*SOME, *entries(coo(11, 4, 5), 4, 5), ZERO),
     (*SOME, SOME[0], -SOME[1], SOME[2], ZERO),
     (*SOME, *SOME, f32(9)),
+    (*(i64([[0]]), np.int8([-64]), sizes(1)) * 2, np.array(1, "int8")),
     (*entries([[0, 0], [0, 1]], 4, 5, values=[NAN, NAN]), *entries([[0, 0]], 4, 5), ZERO),
     (*entries([[2, 0], [0, 0]], 4, 5), *entries([[0, 0]], 4, 5), ZERO),
     (*entries([[1, 1]] * 700, 4, 5), *entries([[1, 1]] * 300, 4, 5), ZERO),

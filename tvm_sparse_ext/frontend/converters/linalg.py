@@ -17,6 +17,11 @@ from .shapes import permute
 def matrix_product(c: Context, x: Value, y: Value, flip_x: bool, flip_y: bool) -> Value:
     expect(x.rank >= 2 and y.rank >= 2, "the operands must have rank 2 or more")
     expect(x.dtype == y.dtype, "the operands must have one dtype")
+    if x.dtype in ("float16", "bfloat16"):  # the sums are float32, as in TensorFlow
+        wide = matrix_product(
+            c, cast(c, x, DstT="float32"), cast(c, y, DstT="float32"), flip_x, flip_y
+        )
+        return cast(c, wide, DstT=x.dtype)
     x, y = (
         permute(c, m, [*range(m.rank - 2), m.rank - 1, m.rank - 2]) if flip else m
         for m, flip in ((x, flip_x), (y, flip_y))

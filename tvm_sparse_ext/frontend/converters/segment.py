@@ -83,6 +83,10 @@ def flat_positions(c: Context, indices: Value, shape: Sequence[Dim]) -> Value:
 def scatter_nd(
     c: Context, indices: Value, updates: Value, shape: Value, *, bad_indices_policy: str = ""
 ) -> Value:
+    if updates.dtype == "bool":  # their sum is whether any is true
+        counts = cast(c, updates, DstT="int64")
+        counts = scatter_nd(c, indices, counts, shape, bad_indices_policy=bad_indices_policy)
+        return cast(c, counts, DstT="bool")
     sizes = c.new_shape(c.sizes(shape))
     indices = c.reshape(indices, [*indices.shape, 1]) if indices.rank == 1 else indices
     depth = static(indices.shape[-1]) if indices.rank else None

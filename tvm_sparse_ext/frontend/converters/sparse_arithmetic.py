@@ -65,7 +65,10 @@ def sparse_add(c: Context, *operands: Value) -> list[Value]:
 
     in_a, in_b = (with_number(c, "GreaterEqual", slots, 0) for slots in (from_a, from_b))
     sums = summed(from_a, from_b)
-    large = compute(c, "GreaterEqual", compute(c, "Abs", sums), threshold)
+    # As in C, the magnitude of a short integer is an int32, so that of -128 is not negative.
+    working = "int32" if sums.dtype in ("int8", "int16") else sums.dtype
+    magnitudes = compute(c, "Abs", cast(c, sums, DstT=working))
+    large = compute(c, "GreaterEqual", magnitudes, cast(c, threshold, DstT=working))
     kept = positions(
         c,
         select_v2(
