@@ -31,6 +31,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_kernels.py
 	$(BIN)/python scripts/bench_scale.py
 	$(BIN)/python scripts/bench_interfaces.py
+	$(BIN)/python scripts/bench_inputs.py
 	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg
 
 # Needs Valgrind and x86-64.

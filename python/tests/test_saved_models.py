@@ -311,3 +311,11 @@ def test_an_assertion_on_constants_in_a_branch_is_up_to_the_inputs():
     assert model(x0=2)["output_0"] == 2
     with pytest.raises(tse.InvalidInputError, match="negative"):
         model(x0=-2)
+
+
+def test_a_constant_that_the_inputs_choose_is_up_to_them():
+    def function(x):
+        return tf.gather(tf.constant(X), tf.cond(x < 0, lambda: [tf.constant(5)], lambda: [0]))
+
+    with pytest.raises(tse.InvalidInputError, match="index 5 is not in"):
+        tse.compile(trace(function, ([], "float32")))(x0=-2)

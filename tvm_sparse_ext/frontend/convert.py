@@ -51,6 +51,8 @@ class _Conversion:
         #: Nodes that may run only if their branch is taken, and wait for the end of it.
         self.deferred: set[Node] = set()
         self.inputs = set(graph.inputs.values())
+        #: Nodes whose result, or whether they run, may depend on the inputs.
+        self.varying = set(self.inputs)
         self.converted: dict[Hashable, Sequence[Value]] = {}
 
     def run(self) -> None:
@@ -114,6 +116,8 @@ class _Conversion:
             return
         fed_by = frozenset().union(*(self.sources.get(t.node, ()) for t in node.inputs))
         self.sources[node] = frozenset(sorted(fed_by)[: _NAMED_INPUTS + 1])
+        if not self.varying.isdisjoint(node.predecessors):
+            self.varying.add(node)
         if node.op == "Placeholder":
             raise InvalidModelError(f"the outputs need {node}, which is not one of the inputs")
         self.deferred.discard(node)
@@ -246,7 +250,7 @@ class _Conversion:
 
     def _label(self, node: Node) -> str:
         sources = sorted(self.sources[node])
-        if not sources and not self.branches.decided and not self.branches.of_node(node):
+        if node not in self.varying:
             return f"{node} {ON_CONSTANTS}"
         if not 0 < len(sources) <= _NAMED_INPUTS:
             return repr(node)

@@ -16,7 +16,15 @@ from .values import Value
 
 _PASS_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "Switch")
 _IGNORE_THE_RANK = ("Reshape", "Size")
-_KEEP_THE_SHAPE = ("ZerosLike", "OnesLike", "AsString", "StringToHashBucketFast", "Bucketize")
+_KEEP_THE_SHAPE = (
+    "ZerosLike",
+    "OnesLike",
+    "AsString",
+    "StringToHashBucketFast",
+    "Bucketize",
+    "LookupTableFind",
+    "LookupTableFindV2",
+)
 
 
 def track_squeezes(

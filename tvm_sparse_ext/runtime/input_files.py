@@ -77,7 +77,7 @@ def _from_request(request: Any, signature: Signature) -> dict[str, Any]:
 
 def _check_signature(wanted: Any, signature: Signature) -> None:
     """As in TensorFlow Serving, a request may name the signature that it is for."""
-    if wanted not in ("", signature.name or "serving_default"):
+    if wanted not in (None, "", signature.name or "serving_default"):
         own = f"as {signature.name!r}" if signature.name else "without a signature's name"
         raise InvalidInputError(
             f"the request is for the signature {wanted!r}, but the model was compiled {own}; "

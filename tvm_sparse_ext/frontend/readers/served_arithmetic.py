@@ -56,7 +56,9 @@ class _Optimiser:
         if node.op == "Const":
             is_constant = not node.is_variable
         else:
-            is_constant = bool(sources) and self._constants.issuperset(sources)
+            is_constant = (
+                bool(sources) and node.op != "Merge" and self._constants.issuperset(sources)
+            )
         if is_constant and not node.is_variable:
             self._constants.add(node)
         follows = node.op != "Placeholder" and self._ranked.issuperset(sources)
