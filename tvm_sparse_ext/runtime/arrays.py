@@ -51,6 +51,8 @@ def as_array(spec: TensorSpec, value: Any) -> np.ndarray:
 
 def _items_of(spec: TensorSpec, value: Any) -> tuple[Any, list[int] | None]:
     """The value as something that NumPy reads right, with its shape if that is now flat."""
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value, None
     value, shape = complete(spec.name, value), None
     while is_arrow_list(value):
         shape = shape or [len(value)]
@@ -101,6 +103,8 @@ def check_shape(spec: TensorSpec, array: Any) -> None:
 
 
 def _convert(spec: TensorSpec, array: np.ndarray, original: Any) -> np.ndarray:
+    if array.dtype.kind in "biu" and np.can_cast(array.dtype, spec.dtype):
+        return array.astype(spec.dtype)
     is_float = "float" in spec.dtype
     if not is_float and array.dtype.kind == "f" and isinstance(original, list | tuple):
         # NumPy has rounded any large integers among them.

@@ -17,6 +17,8 @@ def complete(name: str, value: Any) -> Any:
     """
     if type(value) is np.ndarray:
         return value
+    if isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "to_numpy"):
+        return value.to_numpy()  # pandas is slow to say that it lacks an attribute
     dtype = getattr(value, "dtype", None)
     if hasattr(dtype, "pyarrow_dtype") or getattr(dtype, "storage", "") == "pyarrow":
         value = getattr(value, "array", value).__arrow_array__()
@@ -36,8 +38,8 @@ def _has_missing(value: Any) -> bool:
             return any(map(np.ma.is_masked, value))
         is_nested = bool(kinds) and kinds <= {list, tuple}
         return is_nested and _has_missing(list(itertools.chain.from_iterable(value)))
-    if hasattr(value, "null_count"):  # in Polars it is a method
-        return bool(np.any(value.null_count() if callable(value.null_count) else value.null_count))
+    if (nulls := getattr(value, "null_count", None)) is not None:
+        return bool(np.any(nulls()) if callable(nulls) else nulls)  # in Polars it is a method
     if hasattr(getattr(value, "dtype", None), "na_value"):  # else NaN is a number to pandas too
         return bool(value.isna().any())
     return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
@@ -49,13 +51,18 @@ def is_arrow_list(value: Any) -> bool:
 
 def arrow_items(name: str, lists: Any) -> tuple[Any, np.ndarray]:
     """The items of an Arrow array of lists, end to end, and the length of each list."""
-    return complete(name, lists.flatten()), np.asarray(lists.value_lengths(), np.int64)
+    if len(lists) and hasattr(lists, "offsets") and not hasattr(lists, "sizes"):
+        offsets = lists.offsets.to_numpy()  # several times quicker than the general way
+        items, lengths = lists.values[offsets[0] : offsets[-1]], offsets[1:] - offsets[:-1]
+    else:
+        items, lengths = lists.flatten(), lists.value_lengths().to_numpy()
+    return complete(name, items), lengths.astype(np.int64, copy=False)
 
 
 def holds_rows(column: Any) -> bool:
     """Whether each element of a `complete` column is a list or an array."""
     if is_arrow_list(column):
         return True
-    if getattr(column, "ndim", None) != 1 or str(column.dtype) != "object":
+    if getattr(column, "ndim", None) != 1 or getattr(column.dtype, "char", "") != "O":
         return False
     return isinstance(next(iter(column), []), _ROWS)

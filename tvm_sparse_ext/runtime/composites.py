@@ -63,7 +63,7 @@ def _from_scipy(composite: Composite, matrix: Any, values: TensorSpec | None) ->
 def _unnest(composite: Composite, rows: Any, depth: int) -> tuple[Any, list[np.ndarray]]:
     """The innermost items of nested lists, and the lengths of the lists at each level."""
     lengths = []
-    if not isinstance(rows, list):
+    if not isinstance(rows, list):  # whose items are checked later, in one pass
         rows = complete(composite.name, rows)
     try:
         for _ in range(depth):
@@ -77,11 +77,15 @@ def _unnest(composite: Composite, rows: Any, depth: int) -> tuple[Any, list[np.n
     return rows, lengths
 
 
-def _items(rows: Any) -> tuple[list[Any], np.ndarray]:
+def _items(rows: Any) -> tuple[Any, np.ndarray]:
     rows = list(rows)  # a generator can be read only once
-    if any(issubclass(kind, str | bytes | bytearray | Mapping) for kind in set(map(type, rows))):
+    kinds = set(map(type, rows))
+    if any(issubclass(kind, str | bytes | bytearray | Mapping) for kind in kinds):
         raise TypeError
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    # Joining arrays of several types could round integers.
+    if kinds == {np.ndarray} and len({(row.dtype, row.shape[1:]) for row in rows}) == 1:
+        return np.concatenate(rows), lengths
     return list(itertools.chain.from_iterable(rows)), lengths
 
 
@@ -92,7 +96,7 @@ def _from_rows(composite: Composite, rows: Any, rank: int) -> Sequence[Any]:
     values, lengths = _unnest(composite, rows, max(rank - 1, 1))
     columns = [np.arange(len(lengths[0]))]
     for counts in lengths:
-        starts = np.repeat(np.cumsum(counts) - counts, counts)
-        columns = [*(np.repeat(c, counts) for c in columns), np.arange(len(starts)) - starts]
+        starts = (counts.cumsum() - counts).repeat(counts)
+        columns = [*(c.repeat(counts) for c in columns), np.arange(len(starts)) - starts]
     shape = [len(lengths[0]), *(counts.max(initial=0) for counts in lengths)]
-    return np.stack(columns[-rank:], axis=1), values, shape[-rank:]
+    return np.stack(columns[-rank:], axis=1), values, np.array(shape[-rank:], np.int64)
