@@ -13,7 +13,7 @@ Expr: TypeAlias = tvm.ir.Expr
 Buffer: TypeAlias = tvm.ir.Var
 Dim: TypeAlias = Expr | int
 SCHEDULED, SUBROUTINE = "tirx.is_scheduled", "tse.subroutine"
-_ROUNDED_PRODUCTS = {"float32": "__fmul_rn", "float64": "__dmul_rn"}  # in CUDA
+_FUSED_MULTIPLY_ADDS = {"float32": "fmaf", "float64": "fma"}
 
 
 def const(value: float, dtype: str = "int64") -> Expr:
@@ -323,18 +323,19 @@ def is_throw(statement: tirx.Evaluate) -> bool:
 
 
 def rounded_product(left: Expr, right: Expr) -> Expr:
-    """A float32 or float64 product that no compiler fuses with an addition into one rounding."""
+    """A float32 or float64 product that no compiler fuses with an addition into one rounding,
+    because it is already fused with that of a negative zero, which changes no number."""
     dtype = dtype_of(left)
+    zero = const(-0.0, dtype)
     if on_gpu():
-        return tirx.call_pure_extern(dtype, _ROUNDED_PRODUCTS[dtype], left, right)
-    # TVM lets LLVM fuse everywhere, so this gives it a zero to fuse with, which it cannot see. A
-    # fence around the product keeps loops from vectorising, and `llvm.canonicalize` crashes LLVM.
-    zero = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", const(-0.0, dtype))
-    return left * right + zero
+        return tirx.call_pure_extern(dtype, _FUSED_MULTIPLY_ADDS[dtype], left, right, zero)
+    # LLVM must not see that it is zero. A fence around the product instead would keep loops from
+    # vectorising, and `llvm.canonicalize` crashes LLVM.
+    return left * right + tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", zero)
 
 
 def is_rounded_product(call: Expr) -> bool:
     """Whether `rounded_product` has made this call."""
     if call.op.name == "tirx.call_pure_extern":
-        return call.args[0].value in _ROUNDED_PRODUCTS.values()
+        return call.args[0].value in _FUSED_MULTIPLY_ADDS.values()
     return call.op.name == "tirx.call_llvm_pure_intrin"

@@ -16,7 +16,7 @@ import tvm_sparse_ext as tse
 from tvm_sparse_ext import api, targets
 from tvm_sparse_ext.runtime.artefact import Artefact
 from tvm_sparse_ext.runtime.cuda_model import CudaModel
-from tvm_sparse_ext.tir_utils import is_rounded_product, rounded_product, substitute, wrapping
+from tvm_sparse_ext.tir_utils import substitute, wrapping
 
 CUDA = targets.resolve("sm_90")
 CPU = tvm.target.Target("llvm")
@@ -71,13 +71,7 @@ def serialized(function):
     tvm_ffi.structural_walk(function.body, (tirx.AllocBuffer, lambda x: registers.append(x.buffer)))
     on_stack = {x: tirx.decl_buffer(x.shape, x.dtype, x.name, layout=None) for x in registers}
     body = tvm_ffi.structural_map(substitute(function.body, on_stack), (tirx.AttrStmt, launch))
-    body = tvm_ffi.structural_map(body, (tvm.ir.Call, plain_product))
     return function.with_body(wrapping(wrapping(body), "uint32"))  # as in C
-
-
-def plain_product(call):
-    """The CPU's form of CUDA's `__fmul_rn`."""
-    return rounded_product(*call.args[1:]) if is_rounded_product(call) else call
 
 
 def for_cpu(mod):

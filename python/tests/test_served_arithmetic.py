@@ -278,5 +278,7 @@ def test_nvcc_neither_approximates_nor_fuses(tmp_path, monkeypatch):
     function = trace(lambda x, y: [x // y, x * x - y * y], *[([None], "float32")] * 2)
     tse.compile(function, "sm_90")
     code = ptx.read_text()
-    assert "div.rn.ftz.f32" in code and "mul.rn.ftz.f32" in code
-    assert "approx" not in code and "fma" not in code
+    assert "div.rn.ftz.f32" in code and "approx" not in code
+    [negative_zero] = set(re.findall(r"mov.f32\s+(%f\d+), 0f80000000", code))
+    addends = re.findall(r"fma.rn.ftz.f32.*, (%f\d+);", code)
+    assert addends == [negative_zero] * 2 and "sub.ftz.f32" in code
