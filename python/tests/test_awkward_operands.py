@@ -20,11 +20,13 @@ OTHER_OPERANDS |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor"}
 OPERATORS = sorted({op for op, c in CONVERTERS.items() if c.elementwise} - OTHER_OPERANDS)
 
 
-def operands(dtype, denormals):
+def operands(dtype, target):
     """Every pair of awkward numbers, and ones. Whole vectors, as Eigen treats a rest apart."""
     limits = ml_dtypes.finfo(dtype)
-    sizes = [*SIZES, 1e10, 1e30, float(limits.tiny) * 2, float(limits.max), np.inf, np.nan]
-    sizes += [float(limits.tiny) / 4] * 2 if denormals else [4, 5]
+    tiny, sizes = float(limits.tiny), [*SIZES, 1e10, 1e30, np.inf, np.nan]
+    if (dtype, target) != ("float64", "cuda"):  # a GPU keeps the denormals that these lead to
+        # TensorFlow's own bfloat16 kernels disagree on denormal operands.
+        sizes += [tiny * 2, float(limits.max), *([4, 5] if dtype == "bfloat16" else [tiny / 4] * 2)]
     with np.errstate(over="ignore"):
         numbers = np.array([*sizes, *(-size for size in sizes)]).astype(dtype)
     x, y = (grid.ravel().copy() for grid in np.meshgrid(numbers, numbers))
@@ -47,8 +49,7 @@ def has_kernel(op, xs):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_every_operator(dtype, target):
-    # TensorFlow's own bfloat16 kernels disagree on denormals, and no GPU flushes float64.
-    xs = operands(dtype, denormals=dtype != "bfloat16" and (dtype, target) != ("float64", "cuda"))
+    xs = operands(dtype, target)
     ops = [op for op in OPERATORS if has_kernel(op, xs)]
     assert len(ops) > 50
 

@@ -57,6 +57,7 @@ def test_segments_sparse_tensors_and_bags(target):
         return {
             "segment": tf.math.segment_sum(values, rows),
             "segment mean": tf.math.segment_mean(values, rows),
+            "few entries": tf.math.unsorted_segment_sum(values, rows, 5 * COUNT)[0],
             "unsorted": tf.math.unsorted_segment_sum(values, turns, 2),
             "scatter": tf.scatter_nd(turns[:, None], tf.tile(values[:, None], [1, 3]), [2, 3]),
             "sparse": tf.sparse.reduce_sum(x, 1),
@@ -67,7 +68,7 @@ def test_segments_sparse_tensors_and_bags(target):
 
     specs = ([None], "float32"), ([None, 2], "int64"), ([None], "int32")
     inputs = np.full(COUNT, TENTH), np.argwhere(np.ones((1, COUNT))), np.int32(np.arange(COUNT) % 2)
-    expected = dict.fromkeys(["segment", "sparse", "sparse matmul", "bag"], TOTAL)
+    expected = dict.fromkeys(["segment", "few entries", "sparse", "sparse matmul", "bag"], TOTAL)
     expected |= {
         "segment mean": 0.1,
         "weighted mean": 0.1,

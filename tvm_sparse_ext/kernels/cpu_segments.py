@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -10,6 +11,7 @@ from ..tir_utils import (
     Buffer,
     Dim,
     Expr,
+    all_of,
     as_expr,
     clamp,
     const,
@@ -20,7 +22,7 @@ from ..tir_utils import (
     static,
 )
 from .cpu_loops import CpuLoops, vector_pieces
-from .long_sums import Runs, ScatteredRuns
+from .long_sums import Runs, ScatteredRuns, may_have_long_segment
 from .primitives import Item, Job, JobKind, Reduction
 
 _TILE_COLUMNS = 256  # accumulators that stay in registers or the nearest cache
@@ -33,8 +35,9 @@ class CpuSegments(CpuLoops):
     ) -> None:
         if static(reduction.width) != 1:
             return self._walk_segments(count, segment, segment_count, reduction)
-        with self.if_(as_expr(segment_count) > 4 * count):  # then most of the work is filling
-            self.reduce_unsorted(count, segment, segment_count, reduction)
+        is_sparse = as_expr(segment_count) > 4 * count  # then most of the work is filling
+        with self.if_(all_of(is_sparse, ~may_have_long_segment(self, count, segment))):
+            self.reduce_unsorted(count, segment, segment_count, replace(reduction, adds=False))
         with self.else_():
             self._walk_segments(count, segment, segment_count, reduction)
 
@@ -61,8 +64,6 @@ class CpuSegments(CpuLoops):
         each_column = self.lanes if whole else functools.partial(self.loop, 0)
 
         def clear(row: Expr) -> None:
-            if runs:
-                runs.start(row)
             for tally in tallies:
                 self.store(tally, row, 0)
             with each_column(width) as c:

@@ -8,14 +8,24 @@ the plain running sum, which is what TensorFlow's segment operators give.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..tir_utils import Buffer, Dim, Expr, all_of, const, equal, minimum, rarely, select
+from ..tir_utils import Buffer, Dim, Expr, all_of, any_of, const, equal, minimum, rarely, select
 from .builder import Builder, Cell
+from .primitives import Item, Primitives
 
 RUN = 256
 """The most terms that are added in float32. `ScatteredRuns` counts to it in a byte."""
 
 LANES = 16
 """The partial results that a reduction along a row keeps side by side on a CPU."""
+
+
+def may_have_long_segment(k: Builder, count: Dim, segment: Item) -> Expr:
+    """Whether some segment of sorted entries may be longer than a run. Such a one would hold two
+    neighbours among the entries that are half a run apart, so only those are read."""
+    found, step = k.cell(False), RUN // 2
+    with k.loop(1, (count + step - 1) // step) as i:
+        found.set(any_of(found.get(), equal(segment(i * step), segment((i - 1) * step))))
+    return found.get()
 
 
 class Runs:
@@ -65,15 +75,13 @@ class ScatteredRuns:
     few of its rows can be long, so only those ever exist in float64.
     """
 
-    def __init__(self, k: Builder, sums: Buffer, entries: Dim) -> None:
+    def __init__(self, k: Primitives, sums: Buffer, entries: Dim) -> None:
         self._k, self._sums, (rows, self._width) = k, sums, sums.shape
         self._lengths = k.workspace([rows], "uint8")
         self._owners = k.workspace([entries // RUN], "int64")
         self._runs = k.workspace([entries // RUN, self._width], "float64")
         self._count = k.cell(0)
-
-    def start(self, row: Expr) -> None:
-        self._k.store(self._lengths, row, 0)
+        k.map([rows], lambda row: k.store(self._lengths, row, 0))
 
     def note_entry(self, row: Expr) -> None:
         """To be called after each addition to a row."""

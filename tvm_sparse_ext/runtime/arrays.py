@@ -51,7 +51,7 @@ def as_array(spec: TensorSpec, value: Any) -> np.ndarray:
 
 def _items_of(spec: TensorSpec, value: Any) -> tuple[Any, list[int] | None]:
     """The value as something that NumPy reads right, with its shape if that is now flat."""
-    if type(value) is np.ndarray and not value.dtype.hasobject:
+    if type(value) is np.ndarray and not (value.ndim == 1 and holds_rows(value)):
         return value, None
     value, shape = complete(spec.name, value), None
     while is_arrow_list(value):
