@@ -24,7 +24,7 @@ def victim(indices, values, shape):
 def files():
     function = trace(victim, *SPECS)
     return {
-        ".pb": function.graph.as_graph_def().SerializeToString(),
+        ".pb": function.graph.as_graph_def().SerializeToString(deterministic=True),
         ".tflite": to_tflite(function),
     }
 
@@ -58,12 +58,14 @@ def with_changed_node(rng, data):
 )
 def test_a_damaged_file_gives_a_result_or_an_error(tmp_path, suffix, mutate):
     path, imported = tmp_path / f"model{suffix}", []
-    for seed in range(400):
+    # Few GraphDefs survive a changed byte, since a damaged attribute's name is refused too.
+    seeds = 1600 if (suffix, mutate) == (".pb", with_changed_bytes) else 400
+    for seed in range(seeds):
         print("seed", seed)
         path.write_bytes(mutate(np.random.default_rng(seed), files()[suffix]))
         with contextlib.suppress(tse.Error):
             imported.append(tse.api.import_model(path))
-    assert 10 < len(imported) < 390
+    assert 10 < len(imported) < seeds - 10
     for mod in imported[:4]:
         with contextlib.suppress(tse.Error):
             model = tse.compile(mod)
