@@ -1,4 +1,4 @@
-"""Keeps long float32 sums from drifting, at next to no cost to short ones.
+"""Keeps long float32 sums from drifting, while short ones stay in float32.
 
 A running float32 sum loses more of each term as it grows: 5M times 0.1 gives 478,275. So terms are
 added in float32 for one run at most, and the sums of the runs in float64. A sum of a single run is

@@ -140,6 +140,7 @@ case(
     "Softmax",
     tf.nn.softmax,
     normal(4, 3) * 30,
+    normal(4, 3, dtype="bfloat16"),
     f32([[-INF, 0, 1], [-INF, -INF, -INF]]),
     normal(0, 3),
     normal(700, 301),
