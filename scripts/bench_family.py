@@ -9,8 +9,8 @@ from bench_operators import WIDTH, entries
 from bench_support import check, print_table
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import timing
-from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.tools import timing
+from tvm_sparse_ext.tools.reference import reference_model
 
 raw, sparse = tf.raw_ops, tf.sparse
 

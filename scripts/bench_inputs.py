@@ -11,8 +11,8 @@ from bench_models import exported
 from bench_support import check, print_table
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import timing
-from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.tools import timing
+from tvm_sparse_ext.tools.reference import reference_model
 
 
 def forms(flat):

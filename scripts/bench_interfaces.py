@@ -16,10 +16,11 @@ from bench_support import check, print_table
 from tvm import relax
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import targets, timing
-from tvm_sparse_ext.reference import reference_model
-from tvm_sparse_ext.runtime.arrays import as_arguments
-from tvm_sparse_ext.runtime.input_files import json_string
+from tvm_sparse_ext.backend import targets
+from tvm_sparse_ext.runtime.inputs.arrays import as_arguments
+from tvm_sparse_ext.runtime.inputs.files import json_string
+from tvm_sparse_ext.tools import timing
+from tvm_sparse_ext.tools.reference import reference_model
 
 MODELS = ["safe_mean", "dlrm", "gcn", "ctc_roundtrip", "wide_deep", "tf_example", "wide_1"]
 BATCHES = [7, 3001]

@@ -11,7 +11,7 @@ from bench_support import Peer, print_table
 from workloads import bags, sp_spec
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import timing
+from tvm_sparse_ext.tools import timing
 
 SECONDS = 0.2
 

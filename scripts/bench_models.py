@@ -17,9 +17,9 @@ from bench_support import Peer, check, print_table
 from chart import speedup_chart
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import timing
-from tvm_sparse_ext.reference import reference_model
-from tvm_sparse_ext.runtime.records import read_records
+from tvm_sparse_ext.runtime.inputs.records import read_records
+from tvm_sparse_ext.tools import timing
+from tvm_sparse_ext.tools.reference import reference_model
 
 BATCHES = [1, 32, 512, 8192]
 PEERS = ["TFLite Flex", "ONNX Runtime"]

@@ -7,8 +7,8 @@ import tensorflow as tf
 from bench_support import check, print_table
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import timing
-from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.tools import timing
+from tvm_sparse_ext.tools.reference import reference_model
 
 SIZES = [100, 10_000, 1_000_000, 10_000_000]
 WIDTH = 64

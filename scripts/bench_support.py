@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_sparse_ext.comparison import compare
+from tvm_sparse_ext.tools.comparison import compare
 
 PEER_PYTHON = Path(__file__).parents[1] / ".venv-peers/bin/python"
 

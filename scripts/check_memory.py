@@ -16,8 +16,9 @@ import tvm_ffi
 from pack_bundle import Bundle
 from tvm import tirx
 
-from tvm_sparse_ext import api, targets
-from tvm_sparse_ext.kernels.builder import ALLOCATE, FREE
+from tvm_sparse_ext import api
+from tvm_sparse_ext.backend import targets
+from tvm_sparse_ext.kernels.language.builder import ALLOCATE, FREE
 from tvm_sparse_ext.runtime import artefact
 
 TARGET = {"kind": "llvm", "mcpu": "x86-64-v3"}  # Valgrind has no AVX-512

@@ -29,7 +29,7 @@ from test_conformance import expected_rows, imported, row_types
 from test_models import WORKLOADS
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.tools.reference import reference_model
 
 LARGEST_BYTES = 40_000_000
 LARGEST_ARRAY = 3_000_000

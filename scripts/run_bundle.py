@@ -20,9 +20,9 @@ for library in HERE.glob("site/tvm/lib/libcudart*"):
 import numpy as np
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import timing
-from tvm_sparse_ext.comparison import compare
-from tvm_sparse_ext.runtime import tvm_runtime
+from tvm_sparse_ext.runtime.vm import tvm_runtime
+from tvm_sparse_ext.tools import timing
+from tvm_sparse_ext.tools.comparison import compare
 
 
 @functools.cache

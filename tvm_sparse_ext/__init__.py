@@ -36,9 +36,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in (*_HOMES, "transform"):
-        importlib.import_module(".pipeline", __name__)  # registers its name with TVM
-    if name in ("op", "transform", "kernels", "pipeline"):
+    if name in ("op", "transform", "kernels", "backend", "extend"):
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name], __name__), name)

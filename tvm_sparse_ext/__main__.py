@@ -1,5 +1,5 @@
 """`python -m tvm_sparse_ext`."""
 
-from .cli import main
+from .tools.cli import main
 
 raise SystemExit(main())

@@ -1,6 +1,6 @@
 """The exceptions that this package raises."""
 
-import tvm_ffi
+from types import ModuleType
 
 
 class Error(Exception):
@@ -19,9 +19,10 @@ class InvalidInputError(Error, ValueError):
     """An operand or a model input is one that TensorFlow refuses too."""
 
 
-# Kernels raise by class name, so a stock VM gives the same exceptions as `Model`.
-for _error in (UnsupportedOpError, InvalidModelError, InvalidInputError):
-    tvm_ffi.register_error(_error.__name__, _error)
+def register_with_tvm(tvm_ffi: ModuleType) -> None:
+    """Kernels raise by class name, so a stock VM then gives the same exceptions as `Model`."""
+    for error in (UnsupportedOpError, InvalidModelError, InvalidInputError):
+        tvm_ffi.register_error(error.__name__, error)
 
 
 OUT_OF_MEMORY = "these inputs need a tensor over the model's memory limit, or the machine's"

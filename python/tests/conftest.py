@@ -1,10 +1,12 @@
 import os
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Test processes share the cores, and idle workers that spin would starve each other.
-os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
-os.environ.setdefault("TVM_NUM_THREADS", "3")
+# The tests' processes share a cache of machine code, which is not the user's.
+if "TVM_SPARSE_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="tvm-sparse-cache-")
+    os.environ["TVM_SPARSE_CACHE_DIR"] = _cache.name
 
 import hypothesis
 import pytest

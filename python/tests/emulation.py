@@ -13,10 +13,12 @@ import tvm_ffi
 from tvm import tirx
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import api, targets
+from tvm_sparse_ext import api
+from tvm_sparse_ext.backend import build, pipeline, targets, vm
+from tvm_sparse_ext.ir.scalars import substitute
+from tvm_sparse_ext.ir.workarounds import wrapping
 from tvm_sparse_ext.runtime.artefact import Artefact
-from tvm_sparse_ext.runtime.cuda_model import CudaModel
-from tvm_sparse_ext.tir_utils import substitute, wrapping
+from tvm_sparse_ext.runtime.vm.cuda_model import CudaModel
 
 CUDA = targets.resolve("sm_90")
 CPU = tvm.target.Target("llvm")
@@ -81,7 +83,7 @@ def for_cpu(mod):
         if isinstance(function, tirx.PrimFunc) and "tirx.is_host_func" not in function.attrs:
             check_address_spaces(function)
             mod[name] = serialized(function)
-    return api.generate(tse.transform.FlushDenormals()(mod), CPU)  # for nvcc's --ftz
+    return vm.generate(tse.transform.FlushDenormals()(mod), CPU)  # for nvcc's --ftz
 
 
 def in_both_orders(run):
@@ -116,8 +118,14 @@ class EmulatedModel(CudaModel):
         return tvm_ffi.device("cpu")
 
 
+def lowered_for_cuda(mod):
+    with CUDA:
+        return build.lower_for_vm(pipeline.optimize()(mod), api.signature_of(mod), CUDA)
+
+
 def emulated_model(source, **options):
-    lowered = api.lower(api.import_model(source, **options), CUDA)
-    platform = dataclasses.replace(targets.platform_of(CUDA, lowered.host_inputs), device="cpu")
-    library = api.link(for_cpu(lowered.mod))
-    return EmulatedModel(Artefact(lowered.signature, platform, library, lowered.weights))
+    mod = api.import_model(source, **options)
+    lowered = lowered_for_cuda(mod)
+    platform = dataclasses.replace(targets.vm_platform_of(CUDA, lowered.host_inputs), device="cpu")
+    library = vm.link(for_cpu(lowered.mod))
+    return EmulatedModel(Artefact(api.signature_of(mod), platform, library, lowered.weights))

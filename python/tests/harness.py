@@ -10,10 +10,11 @@ import tvm
 from tvm import relax
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import strings
 from tvm_sparse_ext.api import signature_of
-from tvm_sparse_ext.runtime import threads
-from tvm_sparse_ext.runtime.arrays import as_arguments
+from tvm_sparse_ext.runtime import strings
+from tvm_sparse_ext.runtime.inputs.arrays import as_arguments
+from tvm_sparse_ext.runtime.native.model import NativeModel
+from tvm_sparse_ext.runtime.vm import threads
 
 REAL_CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")
@@ -56,7 +57,9 @@ def on_the_vm(executable, mod, device):
 def tuned(source, target="llvm", **options):
     if target == "emulated cuda":
         return emulation.in_both_orders(emulation.emulated_model(source, **options))
-    return tse.compile(source, target, **options)
+    model = tse.compile(source, target, **options)
+    assert isinstance(model, NativeModel) == (target == "llvm")
+    return model
 
 
 BUILDS = {"stock": stock, "tuned": tuned}

@@ -14,9 +14,9 @@ import tensorflow as tf
 from harness import assert_close
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext.cli import main
-from tvm_sparse_ext.runtime.input_files import read_inputs
-from tvm_sparse_ext.signature import Signature, TensorSpec
+from tvm_sparse_ext.runtime.inputs.files import read_inputs
+from tvm_sparse_ext.runtime.signature import Signature, TensorSpec
+from tvm_sparse_ext.tools.cli import main
 
 COMMAND = [sys.executable, "-m", "tvm_sparse_ext"]
 

@@ -21,8 +21,8 @@ from test_operators import CHAINED, chain, tensor, unknown
 from tvm import relax
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import api, targets
-from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.backend import targets, vm
+from tvm_sparse_ext.tools.reference import reference_model
 
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="no nvcc")
 CUDA = emulation.CUDA
@@ -35,7 +35,7 @@ def assert_compiles(executable):
 
 def assert_kernels_compile(mods):
     """In one run of nvcc, which takes longer to start than to compile a small case."""
-    lowered = (f for mod in mods for f in api.lower(mod, CUDA).mod.functions.values())
+    lowered = (f for mod in mods for f in emulation.lowered_for_cuda(mod).mod.functions.values())
     kernels = {
         tvm_ffi.structural_hash(f.without_attr("global_symbol")): f
         for f in lowered
@@ -44,7 +44,7 @@ def assert_kernels_compile(mods):
     renamed = {
         f"k{i}": f.with_attr("global_symbol", f"k{i}") for i, f in enumerate(kernels.values())
     }
-    assert targets.device_code(api.generate(tvm.IRModule(renamed), CUDA), CUDA)
+    assert targets.device_code(vm.generate(tvm.IRModule(renamed), CUDA), CUDA)
 
 
 @needs_nvcc

@@ -10,7 +10,7 @@ from pathlib import Path
 import operator_table
 import pytest
 
-from tvm_sparse_ext import cli
+from tvm_sparse_ext.tools import cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -4,7 +4,7 @@ import json
 
 import tensorflow as tf
 
-from tvm_sparse_ext.cli import main
+from tvm_sparse_ext.tools.cli import main
 
 layers = tf.keras.layers
 

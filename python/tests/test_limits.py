@@ -11,7 +11,7 @@ import tensorflow as tf
 from harness import named, operators_in, trace
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import targets
+from tvm_sparse_ext.backend import targets
 
 FLOAT, INT32 = tf.float32.as_datatype_enum, tf.int32.as_datatype_enum
 

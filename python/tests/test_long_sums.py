@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext.kernels.long_sums import RUN
+from tvm_sparse_ext.kernels.language.long_sums import RUN
 
 COUNT = 1_000_000
 TENTH = np.float32(0.1)

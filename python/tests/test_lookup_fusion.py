@@ -23,7 +23,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import inspection, targets
+from tvm_sparse_ext.backend import pipeline, targets
+from tvm_sparse_ext.tools import inspection
 
 ROWS = 12
 TABLE = normal(ROWS, 5)
@@ -125,7 +126,7 @@ def builds(name, target):
 
 def optimized(mod):
     with targets.host_target():
-        return operators_in(tse.pipeline.optimize()(mod))
+        return operators_in(pipeline.optimize()(mod))
 
 
 def check(name, target, *inputs):

@@ -5,8 +5,9 @@ import pytest
 from harness import TARGETS, assert_close, assert_outputs, operators_in, stock, to_tflite, tuned
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import inspection, targets
-from tvm_sparse_ext.reference import reference_model
+from tvm_sparse_ext.backend import pipeline, targets
+from tvm_sparse_ext.tools import inspection
+from tvm_sparse_ext.tools.reference import reference_model
 
 WORKLOADS = """safe_mean safe_weighted safe_rank3 plain_lookup dlrm keras_sparse sharded gcn gat
 ragged_text ctc_roundtrip contrastive_diag wide_deep keras_prep tf_example""".split()
@@ -53,7 +54,7 @@ def test_sparrow_neuralcf(model_dir, tmp_path):
     folder = model_dir / "sparrow-neuralcf"
     mod = tse.from_tensorflow(folder)
     with targets.host_target():
-        assert "nonzero" not in operators_in(tse.pipeline.optimize()(mod))
+        assert "nonzero" not in operators_in(pipeline.optimize()(mod))
     tse.compile(mod).save(tmp_path / "model.tvm")
     model = tse.load(tmp_path / "model.tvm")
     reference = reference_model(folder, model.signature)

@@ -12,8 +12,10 @@ from tvm import relax, te, tirx
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import op
-from tvm_sparse_ext.kernels import diagonal, sparse_reshape, sparse_to_dense
-from tvm_sparse_ext.relax_utils import constant, known_shape
+from tvm_sparse_ext.backend import pipeline
+from tvm_sparse_ext.ir.values import constant, known_shape
+from tvm_sparse_ext.kernels.dense import diagonal
+from tvm_sparse_ext.kernels.sparse import sparse_reshape, sparse_to_dense
 
 n, m = tirx.Var("n", "int64"), tirx.Var("m", "int64")
 
@@ -227,7 +229,7 @@ CHAINED = [[8, 2], [1, 8], [0, 3]]
         lambda mod: stock(
             mod, relax_pipeline=relax.get_default_pipeline(tvm.target.Target("llvm"))
         ),
-        lambda mod: stock(mod, relax_pipeline=tse.pipeline.NAME),
+        lambda mod: stock(mod, relax_pipeline=pipeline.NAME),
         tse.compile,
     ],
     ids=["compiled", "fusing pipeline", "our pipeline", "tse.compile"],

@@ -11,7 +11,8 @@ from harness import assert_outputs, named, operators_in, oracle, relax_module, s
 from tvm import relax
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import targets, transform
+from tvm_sparse_ext import transform
+from tvm_sparse_ext.backend import pipeline, targets
 
 GRAPH_PASSES = [
     "SimplifySparse",
@@ -57,8 +58,8 @@ def test_docstrings_show_the_change(name):
 
 def test_the_model_becomes_three_kernels(mod):
     with targets.host_target():
-        optimized = tse.pipeline.optimize()(mod)
-        kernels = tse.pipeline.write_kernels()(optimized)
+        optimized = pipeline.optimize()(mod)
+        kernels = pipeline.write_kernels()(optimized)
     assert [
         k
         for k in operators_in(kernels)
@@ -84,8 +85,8 @@ def test_identical_kernels_are_compiled_once():
         return x
 
     with targets.host_target():
-        kernels = tse.pipeline.write_kernels()(
-            tse.pipeline.optimize()(tse.from_tensorflow(trace(layers, ([None, 8], "float32"))))
+        kernels = pipeline.write_kernels()(
+            pipeline.optimize()(tse.from_tensorflow(trace(layers, ([None, 8], "float32"))))
         )
     assert operators_in(kernels) == ["packed_matmul"] * 4
 

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.ops import control_flow_util
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext.cli import main
+from tvm_sparse_ext.tools.cli import main
 
 v1 = tf.compat.v1
 X = np.float32([[1, 2, 3], [4, 5, 6]])

@@ -30,7 +30,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import api, targets
+from tvm_sparse_ext import api
+from tvm_sparse_ext.backend import targets
 
 PRICES = np.float32(np.arange(1, 2001) / 100)
 VECTOR = tf.TensorSpec([None], tf.float32, "x")

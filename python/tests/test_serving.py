@@ -15,8 +15,9 @@ from cases.table import LARGE, coo, integers, normal, shuffled
 from harness import assert_outputs, forked_exit_code, named, oracle, trace
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import api, targets
-from tvm_sparse_ext.runtime import threads, tvm_runtime
+from tvm_sparse_ext import api
+from tvm_sparse_ext.backend import targets
+from tvm_sparse_ext.runtime.vm import threads, tvm_runtime
 
 TABLE = normal(5000, 8)
 

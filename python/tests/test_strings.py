@@ -18,9 +18,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import cli, targets
-from tvm_sparse_ext.reference import reference_model
-from tvm_sparse_ext.runtime.records import read_records
+from tvm_sparse_ext.backend import pipeline, targets
+from tvm_sparse_ext.runtime.inputs.records import read_records
+from tvm_sparse_ext.tools import cli
+from tvm_sparse_ext.tools.reference import reference_model
 
 v1 = tf.compat.v1
 STRINGS = ([None], "string")
@@ -264,7 +265,7 @@ def test_a_one_hot_before_a_matmul_is_a_lookup(finite):
         trace(function, ([None, 3], "float32"), ([None, None], "int64"), ([None, 1], "int32"))
     )
     with targets.host_target():
-        assert ("one_hot" in operators_in(tse.pipeline.optimize()(mod))) != finite
+        assert ("one_hot" in operators_in(pipeline.optimize()(mod))) != finite
     model = tse.compile(mod)
     for ids in (np.int64([[6, 6, -1], [499, 500, 0]]), np.zeros((2, 0), "int64")):
         inputs = named(normal(2, 3), ids, np.int32([[99], [-1]]))

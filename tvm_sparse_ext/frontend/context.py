@@ -10,20 +10,8 @@ from tvm import relax, tirx
 
 from .. import op
 from ..errors import InvalidInputError, UnsupportedOpError
-from ..limits import FoldingBudget
-from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
-from ..op.definition import operator_of
-from ..op.operands import expect
-from ..relax_utils import (
-    constant,
-    known_shape,
-    opaque_shape,
-    read_sizes,
-    shape_expr,
-    shape_of,
-    tensor_type,
-)
-from ..tir_utils import (
+from ..ir.relax_workarounds import opaque_shape
+from ..ir.scalars import (
     Dim,
     Expr,
     all_of,
@@ -35,12 +23,16 @@ from ..tir_utils import (
     is_expr,
     plain,
     select,
-    signed,
     static,
     symbol,
     symbols_in,
-    unsigned_where,
 )
+from ..ir.values import constant, known_shape, read_sizes, shape_expr, shape_of, tensor_type
+from ..ir.workarounds import signed, unsigned_where
+from ..limits import FoldingBudget
+from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
+from ..op.definition import operator_of
+from ..op.operands import expect
 from .values import Guard, Value, as_array
 
 _LARGEST_SIZE = 2**60

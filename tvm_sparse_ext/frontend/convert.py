@@ -10,10 +10,11 @@ from tvm import relax
 
 from .. import op
 from ..errors import ON_CONSTANTS, Error, InvalidInputError, InvalidModelError, UnsupportedOpError
+from ..ir.relax_workarounds import as_call, branch_scope, function_scope
+from ..ir.values import tensor_type
 from ..limits import MOST_OUTPUTS
 from ..op.barriers import split_blocks
-from ..relax_utils import as_call, branch_scope, function_scope, tensor_type
-from ..signature import ATTRIBUTE, Signature
+from ..runtime.signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
 from .analysis import infer_ranks, refuse_unsupported, require_known, used_as_sizes
 from .branches import SWITCHES, Branches, Conditions, Term, predicate_of

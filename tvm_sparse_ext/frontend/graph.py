@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InvalidModelError
-from ..signature import Composite
+from ..runtime.signature import Composite
 
 Shapes = Mapping[str, Sequence[int | None]]
 """The `shape=` option: for some inputs, a size for each axis, or None or -1 to leave it open."""

@@ -8,8 +8,9 @@ from tvm import relax
 
 from .. import op
 from ..errors import InvalidModelError
-from ..relax_utils import tensor_spec, tensor_type
-from ..signature import TensorSpec
+from ..ir.scalars import Expr, dtype_of, static
+from ..ir.values import shape_of, tensor_type
+from ..runtime.signature import TensorSpec
 from .context import Context
 from .graph import Graph
 from .string_values import from_spans
@@ -51,3 +52,7 @@ def input_value(c: Context, name: str, group: list[relax.Var]) -> Value:
     if not data:
         return value
     return from_spans(c, data[0], c.apply(op.string_spans, data[0], value, node=f"input {name!r}"))
+
+
+def tensor_spec(name: str, tensor: Expr) -> TensorSpec:
+    return TensorSpec(name, dtype_of(tensor), tuple(map(static, shape_of(tensor))))

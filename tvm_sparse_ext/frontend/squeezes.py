@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..tir_utils import all_of, describe, equal, static
+from ..ir.scalars import all_of, describe, equal, static
 from .context import Context
 from .registry import CONVERTERS
 from .values import Value

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from .. import op, strings
+from .. import op
 from ..errors import UnsupportedOpError
-from ..tir_utils import as_expr, static
+from ..ir.scalars import as_expr, static
+from ..ir.spans import MOST_BYTES, span, span_parts
+from ..runtime import strings
 from .context import Context
 from .values import Value
 
@@ -44,16 +46,16 @@ def as_spans(c: Context, value: Value) -> tuple[Value, Value]:
 
 def constant_spans(array: Any) -> tuple[Value, Value]:
     ends, data = strings.pack(array.ravel().tolist())
-    if data.size > strings.MOST_BYTES:
+    if data.size > MOST_BYTES:
         raise UnsupportedOpError("with over 2 GiB of constant strings")
     lengths = np.diff(ends, prepend=0)
-    spans = strings.span(ends - lengths, lengths)
+    spans = span(ends - lengths, lengths)
     return Value.of_array(data), Value.of_array(spans.reshape(array.shape))
 
 
 def from_spans(c: Context, data: Value, spans: Value) -> Value:
     if data.is_constant and spans.is_constant:
-        starts, lengths = strings.span_parts(c.elements(spans).ravel())
+        starts, lengths = span_parts(c.elements(spans).ravel())
         if spans.fits_on_host or c.folding.allows(int(lengths.sum()) + _OBJECT_BYTES * len(starts)):
             whole = c.elements(data).tobytes()
             items = map(whole.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
@@ -71,7 +73,7 @@ def together(c: Context, values: Sequence[Value]) -> tuple[Value, list[Value]]:
         offsets[data], size = size, size + data.shape[0]
     whole = sources[0]
     if len(sources) > 1:
-        c.require(as_expr(size) <= strings.MOST_BYTES, ["the strings take over 2 GiB"])
+        c.require(as_expr(size) <= MOST_BYTES, ["the strings take over 2 GiB"])
         whole = c.shared(("bytes", *sources), lambda: _concatenate(c, sources))
 
     def moved(data: Value, spans: Value) -> Value:
@@ -79,8 +81,8 @@ def together(c: Context, values: Sequence[Value]) -> tuple[Value, list[Value]]:
         if static(offset) == 0:
             return spans
         if spans.is_constant and isinstance(offset, int):
-            return Value.of_array(np.asarray(c.elements(spans) + strings.span(offset, 0)))
-        return c.apply(relax.op.add, spans, Value.of_elements(strings.span(offset, 0), "int64"))
+            return Value.of_array(np.asarray(c.elements(spans) + span(offset, 0)))
+        return c.apply(relax.op.add, spans, Value.of_elements(span(offset, 0), "int64"))
 
     return whole, [moved(*parts[value]) if value in parts else value for value in values]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..relax_utils import shape_of
-from ..tir_utils import Dim, Expr, dtype_of, is_expr, plain, product, static
+from ..ir.scalars import Dim, Expr, dtype_of, is_expr, plain, product, static
+from ..ir.values import shape_of
 
 HOST_DTYPES = ("int32", "int64", "bool")
 HOST_SIZE = 64

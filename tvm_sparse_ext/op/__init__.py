@@ -1,4 +1,10 @@
-"""Relax operators. Importing this package registers them, also as `R.sparse` in TVMScript."""
+"""Relax operators. Importing this package registers them, also as `R.sparse` in TVMScript, and
+the tuned pipeline."""
+
+import importlib
+from typing import Any
+
+from tvm import relax
 
 from .checks import after, check_all, check_sizes
 from .definition import emit
@@ -93,3 +99,11 @@ __all__ = [
     "weighted_index",
     "window",
 ]
+
+PIPELINE = "tvm_sparse"
+
+
+@relax.register_pipeline(PIPELINE)
+def _pipeline(**options: Any) -> Any:
+    # Imported when it is asked for, since it is built on these operators.
+    return importlib.import_module("..backend.pipeline", __name__).get_pipeline(**options)

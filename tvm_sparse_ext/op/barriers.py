@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from tvm import relax
 
-from ..relax_utils import bound_value, map_operands, variables_in, with_blocks
-from ..tir_utils import Expr, symbols_in
+from ..ir.bindings import bound_value, map_operands, variables_in, with_blocks
+from ..ir.scalars import Expr, symbols_in
 from .checks import CHECK_SIZES
 
 

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 from tvm import relax, te
 
-from ..kernels import checks as kernels
-from ..kernels.messages import Requirement, split_message
-from ..relax_utils import GET_ITEM, read_sizes, tensor_type
-from ..tir_utils import (
+from ..ir.relax_workarounds import GET_ITEM
+from ..ir.scalars import (
     Dim,
     Expr,
     all_of,
@@ -19,9 +17,12 @@ from ..tir_utils import (
     is_true,
     maximum,
     product,
-    product_fits,
     static,
 )
+from ..ir.values import read_sizes, tensor_type
+from ..ir.workarounds import product_fits
+from ..kernels.dense import checks as kernels
+from ..kernels.language.messages import Requirement, split_message
 from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import tensor_shape

@@ -9,8 +9,8 @@ import tvm.relax.script.parser
 from tvm import relax, tirx
 
 from ..errors import InvalidInputError
-from ..relax_utils import attributes_of, fields, known_shape, shape_of, tensor_type
-from ..tir_utils import Expr, as_expr, dtype_of, symbols_in
+from ..ir.scalars import Expr, as_expr, dtype_of, symbols_in
+from ..ir.values import attributes_of, fields, known_shape, shape_of, tensor_type
 from .kernel_calls import call_kernel
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -5,10 +5,10 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import dense as kernels
-from ..kernels.scalar import FUNCTIONS, result_dtype
-from ..relax_utils import shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, same, static
+from ..ir.scalars import Dim, Expr, dtype_of, same, static
+from ..ir.values import shape_of, tensor_type
+from ..kernels.dense import arithmetic as kernels
+from ..kernels.language.scalar import FUNCTIONS, result_dtype
 from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import expect, tensor_shape

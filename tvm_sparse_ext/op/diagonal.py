@@ -6,11 +6,11 @@ from numbers import Integral
 from tvm import relax
 
 from ..errors import InvalidInputError
-from ..kernels import diagonal as kernels
-from ..kernels.diagonal import ALIGNMENTS, Band
-from ..kernels.messages import Requirement
-from ..relax_utils import shape_of, tensor_type
-from ..tir_utils import Dim, Expr, describe, dtype_of, is_false, simplify
+from ..ir.scalars import Dim, Expr, describe, dtype_of, is_false, simplify
+from ..ir.values import shape_of, tensor_type
+from ..kernels.dense import diagonal as kernels
+from ..kernels.dense.diagonal import ALIGNMENTS, Band
+from ..kernels.language.messages import Requirement
 from .checks import equal_shapes, require
 from .definition import Operator
 from .kernel_calls import call_kernel

@@ -8,10 +8,10 @@ from typing import Any
 
 from tvm import relax, te
 
-from ..kernels import embedding_bag as kernels
-from ..kernels.embedding_bag import Lookup, Pooling
-from ..relax_utils import attributes_of, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, plain, product, static
+from ..ir.scalars import Dim, Expr, dtype_of, plain, product, static
+from ..ir.values import attributes_of, shape_of, tensor_type
+from ..kernels.sparse import embedding_bag as kernels
+from ..kernels.sparse.embedding_bag import Lookup, Pooling
 from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape

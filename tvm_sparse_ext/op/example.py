@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import example as kernels
-from ..relax_utils import shape_of, tensor_type
-from ..tir_utils import Dim, Expr
+from ..ir.scalars import Dim, Expr
+from ..ir.values import shape_of, tensor_type
+from ..kernels.text import example as kernels
 from .definition import Operator
 from .strings import strings_shape
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import fill_empty_rows as kernels
-from ..kernels import indexing
-from ..kernels.messages import Requirement
-from ..relax_utils import fields, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, as_expr, dtype_of, is_expr, static, symbol
+from ..ir.scalars import Dim, Expr, as_expr, dtype_of, is_expr, static, symbol
+from ..ir.values import fields, shape_of, tensor_type
+from ..kernels.dense import indexing
+from ..kernels.language.messages import Requirement
+from ..kernels.sparse import fill_empty_rows as kernels
 from .checks import equal_shapes, require, valid_shape, with_sizes
 from .definition import Operator
 from .kernel_calls import emit_kernel

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ..kernels import checks
-from ..kernels import indexing as kernels
-from ..relax_utils import constant_array, is_constant, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, all_of, as_expr, dtype_of, static
+from ..ir.scalars import Dim, Expr, all_of, as_expr, dtype_of, static
+from ..ir.values import constant_array, is_constant, shape_of, tensor_type
+from ..kernels.dense import checks
+from ..kernels.dense import indexing as kernels
 from .checks import after, equal_shapes, require
 from .definition import Operator
 from .kernel_calls import call_kernel, emit_kernel

@@ -9,8 +9,10 @@ import tvm
 from tvm import relax, te, topi
 from tvm.relax.utils import gen_call_tir_inputs
 
-from ..kernels.loop_nests import reschedule
-from ..tir_utils import SCHEDULED, Expr, on_gpu, symbols_in
+from ..ir.functions import SCHEDULED
+from ..ir.scalars import Expr, symbols_in
+from ..ir.targets import on_gpu
+from ..kernels.language.loop_nests import reschedule
 
 _INJECTIVE, _OPAQUE = 2, 8  # FuseOps' patterns
 _scheduled_later = ContextVar("scheduled_later", default=False)

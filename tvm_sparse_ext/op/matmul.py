@@ -5,9 +5,10 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import matmul as kernels
-from ..relax_utils import known_shape, shape_expr, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, on_gpu, same, same_shape, simplify, static
+from ..ir.scalars import Dim, Expr, dtype_of, same, same_shape, simplify, static
+from ..ir.targets import on_gpu
+from ..ir.values import known_shape, shape_expr, shape_of, tensor_type
+from ..kernels.dense import matmul as kernels
 from .definition import Operator
 from .dense import reduce
 from .indexing import broadcast

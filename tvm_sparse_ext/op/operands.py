@@ -8,8 +8,8 @@ import tvm
 from tvm import relax
 
 from ..errors import InvalidInputError
-from ..relax_utils import constant, constant_array, is_constant, shape_of
-from ..tir_utils import Dim, Expr, dtype_of, equal, is_false, static, symbol
+from ..ir.scalars import Dim, Expr, dtype_of, equal, is_false, static, symbol
+from ..ir.values import constant, constant_array, is_constant, shape_of
 
 INDEX_DTYPES = ("int32", "int64")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import ordering as kernels
-from ..relax_utils import shape_expr, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, same, static
+from ..ir.scalars import Dim, Expr, dtype_of, same, static
+from ..ir.values import shape_expr, shape_of, tensor_type
+from ..kernels.sparse import ordering as kernels
 from .definition import Operator
 from .indexing import window
 from .kernel_calls import call_kernel, emit_kernel

@@ -5,11 +5,12 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import indexing
-from ..kernels import sparse_reshape as kernels
-from ..kernels.messages import Requirement
-from ..relax_utils import fields, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, all_of, any_of, as_expr, describe, equal, product, product_fits
+from ..ir.scalars import Dim, Expr, all_of, any_of, as_expr, describe, equal, product
+from ..ir.values import fields, shape_of, tensor_type
+from ..ir.workarounds import product_fits
+from ..kernels.dense import indexing
+from ..kernels.language.messages import Requirement
+from ..kernels.sparse import sparse_reshape as kernels
 from .checks import equal_shapes
 from .definition import Operator
 from .kernel_calls import emit_kernel

@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import segment as kernels
-from ..relax_utils import shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, is_float
+from ..ir.scalars import Dim, Expr, dtype_of, is_float
+from ..ir.values import shape_of, tensor_type
+from ..kernels.sparse import segment as kernels
 from .checks import equal_shapes, require, valid_shape
 from .definition import Operator
 from .kernel_calls import call_kernel

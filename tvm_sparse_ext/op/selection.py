@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import selection as kernels
-from ..relax_utils import fields, tensor_type
-from ..tir_utils import Expr, dtype_of, symbol
+from ..ir.scalars import Expr, dtype_of, symbol
+from ..ir.values import fields, tensor_type
+from ..kernels.sparse import selection as kernels
 from .checks import with_sizes
 from .definition import Operator
 from .kernel_calls import call_kernel, emit_kernel

@@ -6,9 +6,10 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import sequences as kernels
-from ..relax_utils import fields, opaque_shape, shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, same_shape, symbol
+from ..ir.relax_workarounds import opaque_shape
+from ..ir.scalars import Dim, Expr, dtype_of, same_shape, symbol
+from ..ir.values import fields, shape_of, tensor_type
+from ..kernels.dense import sequences as kernels
 from .checks import after, with_sizes
 from .definition import Operator
 from .dense import reduce

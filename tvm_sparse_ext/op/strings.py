@@ -9,19 +9,11 @@ import numpy as np
 import tvm
 from tvm import relax, te
 
-from ..kernels import strings as kernels
-from ..kernels import vocabulary
-from ..relax_utils import fields, shape_of, tensor_type
-from ..tir_utils import (
-    Dim,
-    Expr,
-    dtype_of,
-    is_integer,
-    product,
-    same_shape,
-    symbol,
-    without_alignment,
-)
+from ..ir.scalars import Dim, Expr, dtype_of, is_integer, product, same_shape, symbol
+from ..ir.values import fields, shape_of, tensor_type
+from ..ir.workarounds import without_alignment
+from ..kernels.text import strings as kernels
+from ..kernels.text import vocabulary
 from .checks import with_sizes
 from .definition import Operator
 from .kernel_calls import emit_kernel

@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import relax
 
-from ..kernels import sparse_to_dense as kernels
-from ..relax_utils import shape_of, tensor_type
-from ..tir_utils import Dim, Expr, dtype_of, is_expr, static
+from ..ir.scalars import Dim, Expr, dtype_of, is_expr, static
+from ..ir.values import shape_of, tensor_type
+from ..kernels.sparse import sparse_to_dense as kernels
 from .checks import equal_shapes, require, valid_shape, with_sizes
 from .definition import Operator
 from .kernel_calls import call_kernel, emit_kernel

@@ -1,44 +1,38 @@
-"""The saved form of a model: a folder with a manifest, a library and the large weights."""
+"""The saved form of a model: a folder with a manifest, its code and its weights."""
 
 import hashlib
 import json
+import mmap
 import os
 import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..errors import Error, InvalidModelError
-from ..signature import Signature
-from .tvm_runtime import numpy_dtype
+from .host import Platform
+from .signature import Signature, numpy_dtype
 
 FORMAT = "tvm-sparse-ext"
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+FORMAT_VERSION = 2
+MANIFEST, C_HEADER, C_LIBRARY = "manifest.json", "tvm_sparse.h", "libtvm_sparse.so"
 
-_ALIGNMENT = 64  # so that an embedding row touches no more cache lines than it must
-_CHECKED_BYTES = 1 << 20
-_DATA_FILE = re.compile(r"(library|kernels|weights)-[0-9a-f]{16}\.(so|bin)")
+ALIGNMENT = 64  # so that an embedding row touches no more cache lines than it must
+READ_BYTES = 1 << 28
+"""Weights up to this size are read into memory, where no change to their file can reach them."""
+
+_FORMAT_1_CHECKED_BYTES = 1 << 20
+_CODE = {"library": "so", "runtime": "so", "kernels": "bin"}
+_DATA_FILE = re.compile(r"(library|runtime|kernels|weights)-[0-9a-f]{16}\.(so|bin)")
 _NO_CONTENT = re.compile(r"\.saving-[0-9a-f]{16}|lost\+found")
-
-
-@dataclass(frozen=True)
-class Platform:
-    """What a library was built for."""
-
-    target: str
-    device: str
-    architecture: str
-    cpu_features: list[str]
-    tvm_version: str
-    #: Inputs that hold only sizes, and so stay on the host.
-    host_inputs: list[str]
 
 
 @dataclass(frozen=True)
@@ -49,6 +43,17 @@ class Artefact:
     weights: list[np.ndarray]
     #: The compiled CUDA kernels, whose source the library holds.
     kernels: bytes = b""
+    #: What runs a library that is one native program. Without it, the library is for TVM's VM.
+    runtime: bytes = b""
+
+
+def weight_layout(weights: Sequence[np.ndarray]) -> tuple[list[int], int]:
+    """The offset of each weight in their file, and its size, which is never zero."""
+    offsets, size = [], 0
+    for array in weights:
+        offsets.append(size)
+        size += array.nbytes + -array.nbytes % ALIGNMENT
+    return offsets, max(size, ALIGNMENT)
 
 
 def save(artefact: Artefact, folder: Path) -> None:
@@ -60,15 +65,21 @@ def save(artefact: Artefact, folder: Path) -> None:
     try:
         check_destination(folder)
         staging.mkdir(parents=True)
-        *names, manifest = _write_files(artefact, staging, token)
+        names = _write_files(artefact, staging, token)
         # New files have new names, so the switch happens when the manifest, the last, arrives.
         for name in names:
             (staging / name).replace(folder / name)
         # Only what the earlier manifest names is removed, as another save may be under way.
         earlier = (folder / MANIFEST).read_text() if (folder / MANIFEST).exists() else ""
-        (staging / manifest).replace(folder / MANIFEST)
+        (staging / MANIFEST).replace(folder / MANIFEST)
         for match in _DATA_FILE.finditer(earlier):
             (folder / match[0]).unlink(missing_ok=True)
+        # These are for building C programs, and no loader reads them.
+        for name in (C_HEADER, C_LIBRARY):
+            if artefact.runtime:
+                (staging / name).replace(folder / name)
+            else:
+                (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot save to {folder}: {error.strerror or error}") from None
     finally:
@@ -94,34 +105,39 @@ def is_artefact(folder: Path) -> bool:
 
 
 def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
-    weights = f"weights-{token}.bin"
-    code = {"library": (f"library-{token}.so", artefact.library)}
-    if artefact.kernels:
-        code["kernels"] = f"kernels-{token}.bin", artefact.kernels
+    """Gives the names of those that the manifest lists."""
+    offsets, size = weight_layout(artefact.weights)
     chunks: list[Any] = []
-    tensors, size = [], 0
     for array in artefact.weights:
-        place = {"dtype": array.dtype.name, "shape": array.shape, "offset": size}
-        tensors.append({**place, "crc32": _weight_checksum(array)})
-        chunks += [_bytes_of(array), bytes(-array.nbytes % _ALIGNMENT)]
-        size += array.nbytes + len(chunks[-1])
+        chunks += [_bytes_of(array), bytes(-array.nbytes % ALIGNMENT)]
+    chunks.append(bytes(size - sum(map(len, chunks))))
+    entries = {
+        key: _write(folder / f"{key}-{token}.{suffix}", [getattr(artefact, key)])
+        for key, suffix in _CODE.items()
+        if getattr(artefact, key)
+    }
+    entries["weights"] = _write(folder / f"weights-{token}.bin", chunks)
+    if size > READ_BYTES:  # it will be mapped, so `cp` over it would kill those that use it
+        path = folder / entries["weights"]["file"]
+        path.chmod(path.stat().st_mode & ~0o222)
+    tensors = [
+        {"dtype": array.dtype.name, "shape": array.shape, "offset": offset}
+        for array, offset in zip(artefact.weights, offsets, strict=True)
+    ]
+    # `tse_open` looks for the first place where a key occurs, so the model's own names come last.
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "signature": json.loads(artefact.signature.to_json()),
+        **entries,
         "platform": asdict(artefact.platform),
-        **{key: {"file": name, "sha256": _checksum(data)} for key, (name, data) in code.items()},
-        "weights": {"file": weights, "bytes": size, "tensors": tensors},
+        "tensors": tensors,
+        "signature": json.loads(artefact.signature.to_json()),
     }
-    for name, data in code.values():
-        _write(folder / name, [data])
-    _write(folder / weights, chunks)
     _write(folder / MANIFEST, [json.dumps(manifest, indent=1).encode()])
-    return [*(name for name, _ in code.values()), weights, MANIFEST]
-
-
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    if artefact.runtime:
+        _write(folder / C_HEADER, [(Path(__file__).parent / "native" / C_HEADER).read_bytes()])
+        _write(folder / C_LIBRARY, [artefact.runtime])
+    return [entry["file"] for entry in entries.values()]
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
@@ -129,19 +145,16 @@ def _bytes_of(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _weight_checksum(array: np.ndarray) -> int:
-    """Of all that kernels may use as positions. Of other tensors the ends, so loading is quick."""
-    data = _bytes_of(array)
-    if array.dtype.name in ("int32", "int64"):
-        return zlib.crc32(data)
-    return zlib.crc32(data[-_CHECKED_BYTES:], zlib.crc32(data[:_CHECKED_BYTES]))
-
-
-def _write(path: Path, chunks: Iterable[Any]) -> None:
+def _write(path: Path, chunks: Iterable[Any]) -> dict[str, Any]:
+    """Gives the file's entry for the manifest."""
+    checksum = xxhash.xxh64()
     with path.open("wb") as file:
-        file.writelines(chunks)
+        for chunk in chunks:
+            file.write(chunk)
+            checksum.update(chunk)
         file.flush()
         os.fsync(file.fileno())
+        return {"bytes": file.tell(), "file": path.name, "xxh64": checksum.hexdigest()}
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -158,30 +171,23 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def load(folder: Path) -> Artefact:
+def load(folder: Path, verify: bool = True) -> Artefact:
     manifest = _read_manifest(folder)
-    if manifest.get("format_version") != FORMAT_VERSION:
+    if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise InvalidModelError(
-            f"{folder} has format version {manifest.get('format_version')!r} and this release "
-            f"reads version {FORMAT_VERSION}; upgrade tvm-sparse-ext"
+            f"{folder} has format version {version!r} and this release reads versions up to "
+            f"{FORMAT_VERSION}; upgrade tvm-sparse-ext"
         )
     try:
-        library = _read_code(folder, manifest["library"])
-        kernels = _read_code(folder, manifest["kernels"]) if "kernels" in manifest else b""
+        code = {key: _read_code(folder, manifest[key]) for key in _CODE if key in manifest}
         signature = Signature.from_json(json.dumps(manifest["signature"]))
-        weights = _map_weights(_data_file(folder, manifest["weights"]), manifest["weights"])
-        return Artefact(signature, Platform(**manifest["platform"]), library, weights, kernels)
+        tensors = manifest["weights"]["tensors"] if version == 1 else manifest["tensors"]
+        weights = _read_weights(folder, manifest["weights"], tensors, verify)
+        return Artefact(signature, Platform(**manifest["platform"]), weights=weights, **code)
     except (OSError, KeyError, TypeError, ValueError) as error:
         if _read_manifest(folder) != manifest:  # a save has replaced it meanwhile
-            return load(folder)
+            return load(folder, verify)
         raise InvalidModelError(f"{folder} is damaged: {error}") from None
-
-
-def _read_code(folder: Path, entry: dict[str, Any]) -> bytes:
-    data = _data_file(folder, entry).read_bytes()
-    if _checksum(data) != entry["sha256"]:
-        raise ValueError(f"{entry['file']} does not match its checksum")
-    return data
 
 
 def _data_file(folder: Path, entry: dict[str, Any]) -> Path:
@@ -190,15 +196,52 @@ def _data_file(folder: Path, entry: dict[str, Any]) -> Path:
     return folder / entry["file"]
 
 
-def _map_weights(path: Path, entry: dict[str, Any]) -> list[np.ndarray]:
-    if path.stat().st_size != entry["bytes"]:
-        raise ValueError(f"the weights have {path.stat().st_size} bytes, not {entry['bytes']}")
-    memory = np.memmap(path, mode="r") if entry["bytes"] else b""
-    arrays = [
-        np.ndarray(t["shape"], numpy_dtype(t["dtype"]), memory, t["offset"])
-        for t in entry["tensors"]
-    ]
-    for number, (array, tensor) in enumerate(zip(arrays, entry["tensors"], strict=True)):
-        if "crc32" in tensor and tensor["crc32"] != _weight_checksum(array):
-            raise ValueError(f"weight {number} does not match its checksum")
+def _check(entry: dict[str, Any], data: Any) -> None:
+    kind, checksum = ("sha256", hashlib.sha256) if "sha256" in entry else ("xxh64", xxhash.xxh64)
+    if checksum(data).hexdigest() != entry[kind]:
+        raise ValueError(f"{entry['file']} does not match its checksum")
+
+
+def _read_code(folder: Path, entry: dict[str, Any]) -> bytes:
+    _check(entry, data := _data_file(folder, entry).read_bytes())
+    return data
+
+
+def _contents(path: Path, size: int) -> Any:
+    """In pages of their own, which go back to the system with the model."""
+    with path.open("rb") as file:
+        if (found := os.fstat(file.fileno()).st_size) != size:
+            raise ValueError(f"the weights have {found} bytes, not {size}")
+        if size > READ_BYTES:
+            return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        memory = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # where the system has huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        if file.readinto(memory) != size:
+            raise ValueError("the weights are being overwritten")
+        return memory
+
+
+def _read_weights(
+    folder: Path, entry: dict[str, Any], tensors: list[dict[str, Any]], verify: bool
+) -> list[np.ndarray]:
+    memory = _contents(_data_file(folder, entry), entry["bytes"])
+    arrays = [np.ndarray(t["shape"], numpy_dtype(t["dtype"]), memory, t["offset"]) for t in tensors]
+    if "tensors" in entry:
+        for number, (array, tensor) in enumerate(zip(arrays, tensors, strict=True)):
+            if verify and "crc32" in tensor and tensor["crc32"] != _format_1_checksum(array):
+                raise ValueError(f"weight {number} does not match its checksum")
+        return arrays
+    if weight_layout(arrays) != ([t["offset"] for t in tensors], entry["bytes"]):
+        raise ValueError("the manifest's tensors do not fill the weights")
+    if verify:
+        _check(entry, memory)
     return arrays
+
+
+def _format_1_checksum(array: np.ndarray) -> int:
+    """It covers all that kernels may use as positions, and the ends of other tensors."""
+    data, ends = _bytes_of(array), _FORMAT_1_CHECKED_BYTES
+    if array.dtype.name in ("int32", "int64"):
+        return zlib.crc32(data)
+    return zlib.crc32(data[-ends:], zlib.crc32(data[:ends]))

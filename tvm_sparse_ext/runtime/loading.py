@@ -1,20 +1,34 @@
-"""From an artefact to the model for its device."""
+"""From an artefact to the kind of model that runs it."""
 
 import os
 from pathlib import Path
 
+from ..errors import Error
 from . import artefact as artefacts
 from .artefact import Artefact
-from .cuda_model import CudaModel
 from .model import Model
+from .native.model import NativeModel
 
 
-def model_of(artefact: Artefact) -> Model:
-    return (CudaModel if artefact.platform.device == "cuda" else Model)(artefact)
+def model_of(artefact: Artefact, threads: int | None = None) -> Model:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise Error(f"threads must be a positive integer or None, not {threads!r}")
+    if artefact.runtime:
+        return NativeModel(artefact, threads)
+    try:
+        from .vm.cuda_model import CudaModel
+        from .vm.model import VmModel
+    except ModuleNotFoundError as error:
+        raise Error(f"this model runs on TVM's VM, so it needs apache-tvm: {error}") from None
+    return (CudaModel if artefact.platform.device == "cuda" else VmModel)(artefact, threads)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Opens a saved model. It holds native code: trust it as you would a program."""
-    model = model_of(artefacts.load(Path(path)))
+def load(path: str | os.PathLike[str], threads: int | None = None, verify: bool = True) -> Model:
+    """Opens a saved model. It holds native code: trust it as you would a program.
+
+    `threads` is the most that a call uses: by default `TVM_NUM_THREADS`, or else the cores that the
+    process may use. With `verify=False` the weights are not compared with their checksum.
+    """
+    model = model_of(artefacts.load(Path(path), verify), threads)
     model._start()
     return model

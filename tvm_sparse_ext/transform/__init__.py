@@ -1,4 +1,4 @@
-"""TVM passes, one to a file. `tvm_sparse_ext.pipeline` puts them in order."""
+"""TVM passes, one to a file. `backend.pipeline` puts them in order."""
 
 from .flush_denormals import FlushDenormals
 from .fold_constants import FoldConstants
@@ -6,9 +6,8 @@ from .forward_aliases import ForwardAliases
 from .fuse_lookups import FuseLookups
 from .fuse_one_hot import FuseOneHot
 from .group_lookups import GroupLookups
-from .lower_calls import BoundAllocations, DropOrdering, HideSubroutines
+from .lower_calls import BoundAllocations, DropOrdering
 from .merge_checks import MergeChecks
-from .merge_kernels import MergeKernels
 from .merge_shards import MergeShards
 from .pack_matmuls import PackMatmuls
 from .schedule_kernels import ScheduleKernels
@@ -23,9 +22,7 @@ __all__ = [
     "FuseLookups",
     "FuseOneHot",
     "GroupLookups",
-    "HideSubroutines",
     "MergeChecks",
-    "MergeKernels",
     "MergeShards",
     "PackMatmuls",
     "ScheduleKernels",

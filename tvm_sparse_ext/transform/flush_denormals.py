@@ -5,9 +5,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..kernels.float_mode import flushing_denormals
-from ..runtime import host
-from ..tir_utils import on_gpu, target_architecture
+from ..ir.targets import on_gpu, target_architecture
+from ..kernels.language.float_mode import flushing_denormals
 
 
 def FlushDenormals() -> tvm.transform.Pass:
@@ -21,12 +20,12 @@ def FlushDenormals() -> tvm.transform.Pass:
 
         flush(); in each worker: { flush(); parallel for i: y[i] = exp(x[i]); restore() }; restore()
 
-    After `MergeKernels`, a driver switches once for all that it calls. On a GPU this is nvcc's job.
+    A whole program switches once for all its kernels, without this pass. On a GPU it is nvcc's job.
     """
 
     def transform(function: tirx.PrimFunc, _mod: tvm.IRModule, _context: Any) -> tirx.PrimFunc:
         if on_gpu():
             return function
-        return flushing_denormals(function, host.architecture(target_architecture()))
+        return flushing_denormals(function, target_architecture())
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="FlushDenormals")

@@ -3,13 +3,14 @@
 import tvm
 from tvm import relax
 
-from ..kernels.memory import byte_count
+from ..ir.bindings import variables_in
+from ..ir.scalars import Expr, dtype_of
+from ..ir.values import constants_in, is_constant, known_shape, shape_of
+from ..kernels.language.memory import byte_count
 from ..limits import FoldingBudget
 from ..op.dense import REDUCE
 from ..op.indexing import BROADCAST, WINDOW
 from ..op.matmul import PACK_PANELS
-from ..relax_utils import constants_in, is_constant, known_shape, shape_of, variables_in
-from ..tir_utils import Expr, dtype_of
 from . import matching
 from .flush_denormals import FlushDenormals
 from .rewriting import Block, block_pass

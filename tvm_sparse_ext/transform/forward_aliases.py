@@ -4,8 +4,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from ..relax_utils import map_operands
-from ..tir_utils import Expr
+from ..ir.bindings import map_operands
+from ..ir.scalars import Expr
 from .rewriting import Block, block_pass
 
 

@@ -9,7 +9,9 @@ import tvm
 from tvm import relax
 
 from .. import op
-from ..kernels.embedding_bag import Lookup, Pooling
+from ..ir.scalars import Dim, Expr, as_expr, dtype_of, product, same, same_shape, select, static
+from ..ir.values import attributes_of, constant, shape_of
+from ..kernels.sparse.embedding_bag import Lookup, Pooling
 from ..op.checks import equal_shapes, valid_shape
 from ..op.embedding_bag import EMBEDDING_BAGS, TABLE_DTYPES, Bags, results_of
 from ..op.fill_empty_rows import SPARSE_FILL_EMPTY_ROWS, fill_requirements
@@ -18,8 +20,6 @@ from ..op.operands import INDEX_DTYPES, as_tensor
 from ..op.reshape import SPARSE_RESHAPE, reshape_requirements
 from ..op.segment import SEGMENT_REDUCE
 from ..op.selection import NONZERO
-from ..relax_utils import attributes_of, constant, shape_of
-from ..tir_utils import Dim, Expr, as_expr, dtype_of, product, same, same_shape, select, static
 from . import matching
 from .rewriting import Block, Declined, Rule, block_pass, rewrite_blocks
 

@@ -7,11 +7,11 @@ import tvm
 from tvm import relax
 
 from .. import op
+from ..ir.scalars import Expr, dtype_of, is_float, same, static
+from ..ir.values import attributes_of, constant, constant_array, is_constant, shape_of
 from ..op.dense import REDUCE
 from ..op.indexing import ONE_HOT
 from ..op.operands import INDEX_DTYPES, as_tensor
-from ..relax_utils import attributes_of, constant, constant_array, is_constant, shape_of
-from ..tir_utils import Expr, dtype_of, is_float, same, static
 from . import matching
 from .rewriting import Block, block_pass
 

@@ -3,9 +3,10 @@
 import tvm
 from tvm import relax
 
+from ..ir.bindings import bound_value
+from ..ir.scalars import Expr, product, same, static
+from ..ir.values import known_shape, shape_expr, shape_of
 from ..op.embedding_bag import EMBEDDING_BAGS, Bags, call_for, results_of
-from ..relax_utils import bound_value, known_shape, shape_expr, shape_of
-from ..tir_utils import Expr, product, same, static
 from .rewriting import Block, block_pass, reads
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from ..ir.bindings import map_calls
+from ..ir.scalars import Expr, bit_length, const, maximum, select, static
+from ..ir.values import shape_expr
 from ..limits import DEFAULT_MEMORY_LIMIT
 from ..op.checks import AFTER
-from ..relax_utils import map_calls, shape_expr
-from ..tir_utils import SUBROUTINE, Expr, bit_length, const, maximum, select, static
 
 _IMPOSSIBLE = 1 << 59
 _PAGE = 4096
@@ -57,12 +58,3 @@ def BoundAllocations(limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         )
 
     return _call_pass("BoundAllocations", rewrite)
-
-
-def HideSubroutines() -> tvm.transform.Pass:
-    """Undoes AttachGlobalSymbol for subroutines: turns `public steps()` into `private steps()`."""
-
-    def transform(function: Any, _mod: tvm.IRModule, _context: Any) -> Any:
-        return function.without_attr("global_symbol") if SUBROUTINE in function.attrs else function
-
-    return tvm.tirx.transform.prim_func_pass(transform, opt_level=0, name="HideSubroutines")

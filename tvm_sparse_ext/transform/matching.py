@@ -7,12 +7,12 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ..ir.scalars import Expr, as_expr, dtype_of, is_integer, same, same_shape, static, substitute
+from ..ir.values import attributes_of, constant_array, is_constant, known_shape, shape_of
 from ..op.dense import ELEMENTWISE, REDUCE
 from ..op.indexing import BROADCAST, GATHER, WINDOW
 from ..op.matmul import MATMUL
 from ..op.selection import NONZERO
-from ..relax_utils import attributes_of, constant_array, is_constant, known_shape, shape_of
-from ..tir_utils import Expr, as_expr, dtype_of, is_integer, same, same_shape, static, substitute
 from .rewriting import Block
 
 _STOCK_ELEMENTWISE = frozenset(

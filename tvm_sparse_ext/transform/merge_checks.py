@@ -5,9 +5,10 @@ import tvm_ffi
 from tvm import relax
 
 from .. import op
+from ..ir.relax_workarounds import is_opaque_shape
+from ..ir.scalars import Expr
+from ..ir.values import attributes_of
 from ..op.checks import CHECK_SIZES
-from ..relax_utils import attributes_of, is_opaque_shape
-from ..tir_utils import Expr
 from .rewriting import Block, block_pass, reads
 
 

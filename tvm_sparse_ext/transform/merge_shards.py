@@ -4,10 +4,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ..ir.scalars import Expr
+from ..ir.values import constant, constant_array, is_constant
 from ..op.indexing import BROADCAST
 from ..op.sequences import IOTA, PARTITION, STITCH
-from ..relax_utils import constant, constant_array, is_constant
-from ..tir_utils import Expr
 from . import matching
 from .fold_constants import evaluate
 from .rewriting import Block, Declined, block_pass

@@ -5,10 +5,10 @@ from tvm import relax
 from tvm.target import Target
 
 from .. import op
-from ..kernels.matmul import ACTIVATIONS
+from ..ir.scalars import Expr, dtype_of, product, same, same_shape, static
+from ..ir.values import attributes_of, shape_expr, shape_of
+from ..kernels.dense.matmul import ACTIVATIONS
 from ..op.matmul import PACKED_MATMUL, cpu_product
-from ..relax_utils import attributes_of, shape_expr, shape_of
-from ..tir_utils import Expr, dtype_of, product, same, same_shape, static
 from . import matching
 from .rewriting import Block, block_pass
 

@@ -9,11 +9,12 @@ import tvm_ffi
 from tvm import relax
 
 from .. import op
+from ..ir.bindings import bound_value, variables_in, with_blocks
+from ..ir.scalars import Expr, symbols_in
+from ..ir.values import attributes_of
 from ..op.barriers import join_blocks, split_blocks
 from ..op.checks import Requirement, check_requirements
 from ..op.definition import Operator
-from ..relax_utils import attributes_of, bound_value, variables_in, with_blocks
-from ..tir_utils import Expr, symbols_in
 
 Rule = Callable[["Block", Expr], Expr | None]
 """Given a binding's value, gives an equal one of the same shape, or None to leave it."""

@@ -5,9 +5,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..kernels.loop_nests import reschedule
+from ..ir.workarounds import without_alignment
+from ..kernels.language.loop_nests import reschedule
 from ..limits import DEFAULT_MEMORY_LIMIT
-from ..tir_utils import without_alignment
 
 
 def ScheduleKernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:

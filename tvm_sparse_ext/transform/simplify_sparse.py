@@ -4,14 +4,14 @@ import tvm
 from tvm import relax, tirx
 
 from .. import op
+from ..ir.scalars import Expr, dtype_of, is_float, product, same_shape, static
+from ..ir.values import attributes_of, is_constant, shape_expr, shape_of
 from ..op.checks import CHECK_ALL, equal_shapes
 from ..op.dense import REDUCE
 from ..op.indexing import GATHER, GATHER_ND
 from ..op.reshape import SPARSE_RESHAPE, reshape_requirements
 from ..op.segment import SEGMENT_COUNT, SEGMENT_REDUCE
 from ..op.selection import NONZERO, UNIQUE
-from ..relax_utils import attributes_of, is_constant, shape_expr, shape_of
-from ..tir_utils import Expr, dtype_of, is_float, product, same_shape, static
 from . import matching
 from .rewriting import Block, block_pass
 

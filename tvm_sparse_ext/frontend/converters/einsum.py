@@ -1,8 +1,8 @@
 """Einsum of one or two operands, as sums, transposes and one matrix product."""
 
 from ...errors import UnsupportedOpError
+from ...ir.scalars import product
 from ...op.operands import expect
-from ...tir_utils import product
 from ..context import Context
 from ..registry import converter
 from ..values import Value

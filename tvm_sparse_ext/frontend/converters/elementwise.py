@@ -10,19 +10,9 @@ from tvm import relax, tirx
 
 from ... import op
 from ...errors import UnsupportedOpError
+from ...ir.scalars import Expr, as_expr, dtype_of, equal, is_float, maximum, minimum, negate, select
+from ...ir.workarounds import signed
 from ...op.operands import expect
-from ...tir_utils import (
-    Expr,
-    as_expr,
-    dtype_of,
-    equal,
-    is_float,
-    maximum,
-    minimum,
-    negate,
-    select,
-    signed,
-)
 from ..context import Context
 from ..registry import converter
 from ..string_values import as_spans

@@ -8,10 +8,10 @@ import numpy as np
 
 from ... import op
 from ...errors import UnsupportedOpError
+from ...ir.scalars import Dim, static
+from ...ir.values import read_sizes
 from ...op.example import feature_rule
 from ...op.operands import expect
-from ...relax_utils import read_sizes
-from ...tir_utils import Dim, static
 from ..context import Context
 from ..registry import converter
 from ..string_values import as_spans, from_spans, together

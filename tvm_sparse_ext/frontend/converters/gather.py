@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ... import op
+from ...ir.scalars import Dim, product, static
 from ...op.operands import expect
-from ...tir_utils import Dim, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value

@@ -3,9 +3,9 @@
 from tvm import relax
 
 from ... import op
+from ...ir.scalars import all_of, any_of, describe, equal, maximum, select, static
 from ...op.diagonal import band_ends
 from ...op.operands import best_known, expect
-from ...tir_utils import all_of, any_of, describe, equal, maximum, select, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ... import op
+from ...ir.scalars import Dim, all_of, as_expr, describe, equal, product, select
 from ...op.checks import equal_shapes
 from ...op.operands import expect
-from ...tir_utils import Dim, all_of, as_expr, describe, equal, product, select
 from ..context import Context
 from ..registry import converter
 from ..values import Value

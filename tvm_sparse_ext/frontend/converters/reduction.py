@@ -8,8 +8,8 @@ import numpy as np
 from tvm import tirx
 
 from ... import op
+from ...ir.scalars import Dim, as_expr, maximum, minimum, product, static
 from ...op.operands import expect
-from ...tir_utils import Dim, as_expr, maximum, minimum, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value, as_array

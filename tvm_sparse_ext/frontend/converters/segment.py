@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from ... import op
+from ...ir.scalars import Dim, any_of, equal, product, static
 from ...op.operands import expect
-from ...tir_utils import Dim, any_of, equal, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ... import op
+from ...ir.scalars import all_of, as_expr, is_float, product, select
+from ...ir.workarounds import divisor
 from ...op.operands import expect
-from ...tir_utils import all_of, as_expr, divisor, is_float, product, select
 from ..context import Context
 from ..registry import converter
 from ..values import HOST_SIZE, Value

@@ -6,21 +6,21 @@ import numpy as np
 from tvm import relax
 
 from ... import op
-from ...op.checks import equal_shapes, valid_shape
-from ...op.operands import best_known, expect
-from ...tir_utils import (
+from ...ir.scalars import (
     Dim,
     all_of,
     any_of,
     as_expr,
     describe,
-    divisor,
     equal,
     maximum,
     product,
     select,
     static,
 )
+from ...ir.workarounds import divisor
+from ...op.checks import equal_shapes, valid_shape
+from ...op.operands import best_known, expect
 from ..context import Context
 from ..registry import converter
 from ..values import Value

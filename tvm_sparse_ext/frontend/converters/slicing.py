@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ... import op
+from ...ir.scalars import Dim, all_of, as_expr, clamp, describe, equal, maximum, select, static
 from ...op.checks import valid_shape
 from ...op.operands import expect
-from ...tir_utils import Dim, all_of, as_expr, clamp, describe, equal, maximum, select, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value

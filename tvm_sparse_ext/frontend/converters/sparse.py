@@ -3,9 +3,9 @@
 from typing import Any
 
 from ... import op
+from ...ir.scalars import as_expr, describe, equal, product, static
 from ...op.operands import expect
 from ...op.reshape import countable
-from ...tir_utils import as_expr, describe, equal, product, static
 from ..context import Context
 from ..registry import converter
 from ..values import Value

@@ -1,9 +1,9 @@
 """Arithmetic on sparse tensors."""
 
 from ... import op
+from ...ir.scalars import all_of, any_of, as_expr, describe, equal, is_float, product, select
 from ...op.checks import equal_shapes
 from ...op.operands import expect
-from ...tir_utils import all_of, any_of, as_expr, describe, equal, is_float, product, select
 from ..context import Context
 from ..registry import converter
 from ..values import Value

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from ... import op
 from ...errors import UnsupportedOpError
-from ...op.operands import expect
-from ...op.reshape import countable
-from ...tir_utils import (
+from ...ir.scalars import (
     Dim,
     all_of,
     any_of,
@@ -20,6 +18,8 @@ from ...tir_utils import (
     product,
     static,
 )
+from ...op.operands import expect
+from ...op.reshape import countable
 from ..context import Context
 from ..registry import converter
 from ..values import Value

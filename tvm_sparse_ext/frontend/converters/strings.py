@@ -8,9 +8,9 @@ import numpy as np
 
 from ... import op
 from ...errors import InvalidModelError, UnsupportedOpError
+from ...ir.scalars import as_expr, equal, is_integer
 from ...op.operands import expect
 from ...op.strings import build_index, constant_fingerprints
-from ...tir_utils import as_expr, equal, is_integer
 from ..context import Context
 from ..registry import converter
 from ..string_values import as_spans, constant_spans, from_spans, together

@@ -6,8 +6,8 @@ from typing import Any
 from tvm import relax
 
 from ...errors import UnsupportedOpError
-from ...relax_utils import fields, known_shape
-from ...tir_utils import product, static
+from ...ir.scalars import product, static
+from ...ir.values import fields, known_shape
 from ..context import Context
 from ..registry import converter
 from ..values import Value

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InvalidModelError
-from ...signature import Composite
+from ...runtime.signature import Composite
 from ..graph import bare_name
 from . import structure
 from .assets import listed_assets

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...signature import Composite
+from ...runtime.signature import Composite
 from .assets import Asset
 from .graph_def import GraphReader
 

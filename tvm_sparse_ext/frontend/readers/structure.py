@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from ...signature import Composite
+from ...runtime.signature import Composite
 
 Kind = Literal["sparse", "ragged"]
 _KINDS: dict[str, Kind] = {"SPARSE_TENSOR_SPEC": "sparse", "RAGGED_TENSOR_SPEC": "ragged"}

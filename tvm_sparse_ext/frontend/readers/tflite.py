@@ -16,9 +16,9 @@ from tvm.relax.frontend.tflite import tflite_frontend as stock
 
 from ...errors import InvalidModelError, UnsupportedOpError
 from ...limits import implied_elements
-from ...relax_utils import tensor_spec
-from ...signature import ATTRIBUTE, Signature
+from ...runtime.signature import ATTRIBUTE, Signature
 from ..graph import Graph, Node, Tensor, constant, placeholder
+from ..interface import tensor_spec
 from .files import choose_signature, is_tflite, read_model_file
 from .protobuf import attributes, stated_attributes, tensorflow
 from .tflite_builtins import BUILTINS, Builtin, enum_names

@@ -1,0 +1,110 @@
+"""From TIR and LLVM IR to machine code. This is `tirx.build` taken apart, and so the place that
+knows most about TVM's own pipeline."""
+
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import Target
+
+from ..ir.scalars import Expr
+from ..ir.targets import target_architecture
+from ..kernels.language.float_mode import flushing_in_workers
+from .program.kernels import THREAD_COUNT, Kernel
+
+NEEDLESS_PASSES = ["s_tir.CompactBufferAllocation", "s_tir.HoistIfThenElse"]
+"""These do nothing for scheduled kernels, and take most of the time on those with many branches."""
+
+THREADS = "tse_threads"
+"""What a native library's kernels call instead of `THREAD_COUNT`."""
+
+_PLAIN_CONVENTION = 1  # any but the default makes MakePackedAPI leave a function alone
+
+
+def _bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    return tirx.transform.BindTarget(target.with_host(target))(mod)
+
+
+def lower_kernels(kernels: Sequence[Kernel], target: Target, is_native: bool) -> tvm.IRModule:
+    """The kernels, ready for LLVM."""
+
+    def without_tvm(call: Expr) -> Expr:
+        is_count = bool(call.args) and getattr(call.args[0], "value", None) == THREAD_COUNT
+        is_packed = call.op.name == "tirx.tvm_call_packed"
+        return tirx.call_extern("int32", THREADS) if is_packed and is_count else call
+
+    mod = tvm.IRModule()
+    for kernel in kernels:
+        body = flushing_in_workers(kernel.function.body, target_architecture(target))
+        if is_native and kernel.counts_threads:
+            body = tvm_ffi.structural_map(body, (tvm.ir.Call, without_tvm))
+        attributes = {"global_symbol": kernel.symbol, "calling_conv": _PLAIN_CONVENTION}
+        mod[kernel.symbol] = kernel.function.with_body(body).with_attrs(attributes)
+    with target, tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
+        passes, finalize, _ = tirx.get_tir_pipeline("s_tir")
+        mod = finalize()(passes(_bound(mod, target)))
+    return tvm.IRModule({n: f.without_attr("tirx.is_entry_func") for n, f in mod.functions_items()})
+
+
+def lower_routines(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """What `code.module_of` gives, ready for LLVM. Only divisions and the like are rewritten."""
+    return tirx.transform.LowerIntrin()(_bound(mod, target))
+
+
+def llvm_module(mod: tvm.IRModule, target: Target) -> Any:
+    return tvm.get_global_func("target.build.llvm")(mod, target)
+
+
+def object_code(module: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        module.write_to_file(os.fspath(path := Path(folder, "code.o")))
+        return path.read_bytes()
+
+
+def _parsed(text: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "code.ll")).write_text(text)
+        return tvm.get_global_func("ffi.Module.load_from_file.ll")(os.fspath(path), "ll")
+
+
+def kernel_code(kernel: Kernel, target: Target) -> bytes:
+    module = llvm_module(lower_kernels([kernel], target, is_native=True), target)
+    text = module.inspect_source("ll")
+    # TVM leaves the bodies of parallel loops without symbols, and they are what a profile is about.
+    named, count = re.subn(
+        r"define private (.*@__tvm_parallel_lambda)", r"define internal \1", text
+    )
+    if count:
+        module = _parsed(named.replace("@__tvm_parallel_lambda", f"@{kernel.name}.parallel"))
+    return object_code(module)
+
+
+def routine_code(mod: tvm.IRModule, target: Target) -> bytes:
+    return object_code(llvm_module(lower_routines(mod, target), target))
+
+
+@functools.cache
+def _preamble(target: str) -> str:
+    """What tells TVM the target of LLVM IR that it reads."""
+    resolved = Target(target)
+    return (
+        f'source_filename = "tvm_sparse"\ntarget triple = "{resolved.attrs["mtriple"]}"\n'
+        "!llvm.module.flags = !{!0}\n"
+        f'!0 = !{{i32 2, !"tvm_target", !"{escaped(target.encode())}"}}\n'
+    )
+
+
+def escaped(data: bytes) -> str:
+    """For between the quotes of a string in LLVM IR."""
+    return "".join(chr(byte) if bytes([byte]).isalnum() else f"\\{byte:02X}" for byte in data)
+
+
+def llvm_code(text: str, target: Target) -> bytes:
+    return object_code(_parsed(_preamble(str(target)) + text))

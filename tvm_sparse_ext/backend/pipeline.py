@@ -1,0 +1,106 @@
+"""The tuned pipeline: `relax.build(mod, target, relax_pipeline="tvm_sparse")`."""
+
+import tvm
+from tvm import relax
+from tvm.relax import transform as stock
+
+from .. import op, transform
+from ..ir.values import fields
+from ..kernels.dense import arithmetic as dense
+from ..limits import DEFAULT_MEMORY_LIMIT
+from ..op.kernel_calls import call_kernel, scheduled_later
+from .whole_program import WholeProgram
+
+NAME = op.PIPELINE
+
+
+def simplify() -> tvm.transform.Pass:
+    """The passes that bring lookups into the form that `FuseLookups` knows."""
+    passes = [transform.MergeShards(), transform.SimplifySparse(), transform.FoldConstants()]
+    return tvm.transform.Sequential(passes, name="tvm_sparse.simplify")
+
+
+def optimize() -> tvm.transform.Pass:
+    """The passes on operators. Constants are still part of the module after these."""
+    passes = [
+        simplify(),
+        transform.FuseOneHot(),
+        transform.FuseLookups(),
+        transform.GroupLookups(),
+        transform.PackMatmuls(),
+        transform.FoldConstants(),
+    ]
+    return tvm.transform.Sequential(passes, name="tvm_sparse.optimize")
+
+
+@tvm.transform.module_pass(opt_level=0, name="Legalize")
+def _legalize(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
+    # A reshape stays a view, and `after` a barrier that keeps checks alive and in order.
+    kept = ["relax.reshape", "relax.sparse.after"]
+    passes = [
+        stock.LegalizeOps({"relax.concat": _concat}, [*kept, "relax.sparse.check_sizes"]),
+        transform.ForwardAliases(),
+        transform.MergeChecks(),
+        stock.LegalizeOps(skip_ops=kept),
+    ]
+    with scheduled_later():
+        return tvm.transform.Sequential(passes)(mod)
+
+
+@tvm.transform.module_pass(opt_level=0, name="FuseShortChains")
+def _fuse_ops(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+    # Inlining a chain of stages recurses, and gains little past this length.
+    config = {"relax.FuseOps.max_depth": 32, **context.config}
+    with tvm.transform.PassContext(context.opt_level, config=config):
+        return stock.FuseOps()(mod)
+
+
+def write_kernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
+    """From operators to calls of scheduled kernels."""
+    passes = [
+        relax.backend.DispatchSortScan(),
+        _legalize,
+        stock.AnnotateTIROpPattern(),
+        _fuse_ops,
+        stock.FuseTIR(),
+        transform.ScheduleKernels(memory_limit),
+    ]
+    return tvm.transform.Sequential(passes, name="tvm_sparse.write_kernels")
+
+
+def lower_calls(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
+    """From calls of kernels to what the VM runs."""
+    passes = [
+        stock.ToNonDataflow(),
+        stock.RemovePurityChecking(),
+        transform.FlushDenormals(),
+        transform.DropOrdering(),
+        stock.CallTIRRewrite(),
+        stock.LowerAllocTensor(),
+        transform.BoundAllocations(memory_limit),
+        stock.KillAfterLastUse(),
+        stock.LowerRuntimeBuiltin(),
+        stock.ComputePrimValue(),
+        stock.VMShapeLower(),
+        stock.AttachGlobalSymbol(),
+    ]
+    return tvm.transform.Sequential(passes, name="tvm_sparse.lower_calls")
+
+
+def get_pipeline(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
+    """All the passes, for the current target, which `relax.build` sets."""
+    return tvm.transform.Sequential(
+        [
+            optimize(),
+            write_kernels(memory_limit),
+            WholeProgram(memory_limit),
+            lower_calls(memory_limit),
+        ],
+        name=NAME,
+    )
+
+
+def _concat(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    parts = call.args[0]
+    tensors = parts.fields if isinstance(parts, relax.Tuple) else fields(bb, parts)
+    return call_kernel(bb, dense.concat, list(tensors), int(call.attrs.axis) % call.ty.ndim)

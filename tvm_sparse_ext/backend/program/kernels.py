@@ -1,0 +1,132 @@
+"""Kernels as the program calls them: with bare pointers and sizes instead of tensors."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...ir.functions import pointer_variable, subroutine
+from ...ir.scalars import (
+    Dim,
+    Expr,
+    as_expr,
+    dtype_of,
+    is_float,
+    nodes_in,
+    same,
+    static,
+    substitute,
+    tensor_buffer,
+)
+from ...kernels.language.builder import Builder
+
+THREAD_COUNT = "runtime.NumThreads"
+"""The one function of TVM's that a kernel may call by name."""
+
+_MOST_ARGUMENTS = 48  # more go through a table, since LLVM is slow on long parameter lists
+
+
+class NeedsTheVm(Exception):
+    """The function does something that only TVM's VM can, such as calling a packed function."""
+
+
+class Kernel:
+    """A scheduled kernel as a subroutine. Equal kernels have equal symbols."""
+
+    def __init__(self, name: str, source: tirx.PrimFunc) -> None:
+        _require_plain(name, source)
+        self.name = re.sub(r"\d+$", "", re.sub(r"\W", "_", name, flags=re.ASCII))[:60]
+        self._parameters = list(source.params)
+        self._size_places = _size_places(self._parameters)
+        self.takes_table = len(self._parameters) + len(self._size_places) > _MOST_ARGUMENTS
+        self.function = self._as_subroutine(source.body)
+        text = tvm.ir.save_json(self.function)
+        self.counts_threads = THREAD_COUNT in text
+        if "_packed" in text or "ir.GlobalVar" in text:
+            _require_no_calls(name, source)
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
+        self.symbol = f"tse.{self.name}.{self.digest[:16]}"
+
+    def accepts(self, operands: Sequence[tuple[str, int | None]]) -> bool:
+        """Given the dtype and rank of each operand and result. A scalar has no rank."""
+        own = [
+            (str(x.dtype), len(x.shape)) if tirx.is_buffer_var(x) else (dtype_of(x), None)
+            for x in self._parameters
+        ]
+        return own == list(operands)
+
+    def sizes_for(self, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
+        """The last arguments: what the kernel would have read from tensors of these shapes."""
+        return [shapes[place][axis] for place, axis in self._size_places.values()]
+
+    def unproven_sizes(self, shapes: Sequence[Sequence[Dim]]) -> list[tuple[Dim, Dim]]:
+        """The given and the expected sizes that the kernel would have compared, and that may
+        differ. The shape of a scalar is its value."""
+        values = dict(zip(self._size_places, map(as_expr, self.sizes_for(shapes)), strict=True))
+        pairs = list(zip(self._parameters, shapes, strict=True))
+        values |= {x: as_expr(shape[0]) for x, shape in pairs if not tirx.is_buffer_var(x)}
+        sizes = (
+            (given, values[own] if own in values else substitute(own, values))
+            for x, shape in pairs
+            if tirx.is_buffer_var(x)
+            for given, own in zip(shape, x.shape, strict=True)
+        )
+        return [(given, expected) for given, expected in sizes if not same(given, expected)]
+
+    def _as_subroutine(self, body: tirx.Stmt) -> tirx.PrimFunc:
+        k, buffers = Builder(), {}
+        arguments = [
+            pointer_variable(str(x.dtype)) if tirx.is_buffer_var(x) else x
+            for x in [*self._parameters, *self._size_places]
+        ]
+        table = pointer_variable("uint64")
+        if self.takes_table:
+            words = k.view(table, [len(arguments)], "uint64")
+            for place, argument in enumerate(arguments):
+                k.emit(tirx.Bind(argument, _from_word(words[place], argument)))
+        for parameter, pointer in zip(self._parameters, arguments, strict=False):
+            if tirx.is_buffer_var(parameter):
+                buffers[parameter] = tensor_buffer(parameter.shape, str(parameter.dtype), "tensor")
+                k.emit(tirx.DeclBuffer(buffers[parameter], data=pointer))
+        k.emit(substitute(body, buffers))
+        name = f"{self.name}.kernel"  # a bare `log` would hide that of libm
+        return subroutine(name, [table] if self.takes_table else arguments, k.finish())
+
+
+def _from_word(word: Expr, argument: Expr) -> Expr:
+    if tvm.ir.is_prim_var(argument):
+        return tirx.reinterpret("int64", word).astype(dtype_of(argument))
+    return tirx.reinterpret(argument.ty, tirx.reinterpret("handle", word))
+
+
+def _size_places(parameters: Sequence[Expr]) -> dict[Expr, tuple[int, int]]:
+    """For each symbol that only the shapes name, a parameter and an axis that has it."""
+    given = set(parameters)
+    return {
+        size: (place, axis)
+        for place, parameter in enumerate(parameters)
+        if tirx.is_buffer_var(parameter)
+        for axis, size in enumerate(parameter.shape)
+        if tvm.ir.is_prim_var(size) and size not in given
+    }
+
+
+def _require_plain(name: str, kernel: tvm_ffi.Object) -> None:
+    def is_plain(x: Expr) -> bool:
+        if tirx.is_buffer_var(x):
+            return not x.strides and static(x.elem_offset) == 0
+        return tvm.ir.is_prim_var(x) and not is_float(dtype_of(x))
+
+    is_ours = isinstance(kernel, tirx.PrimFunc) and kernel.attrs.get("s_tir")
+    if not is_ours or not all(map(is_plain, kernel.params)):
+        raise NeedsTheVm(f"the kernel {name} takes more than compact tensors and integers")
+
+
+def _require_no_calls(name: str, kernel: tirx.PrimFunc) -> None:
+    for call in nodes_in(kernel.body, tvm.ir.Call):
+        is_packed = "packed" in getattr(call.op, "name", "packed")
+        if is_packed and not (call.args and getattr(call.args[0], "value", "") == THREAD_COUNT):
+            raise NeedsTheVm(f"the kernel {name} calls another function")

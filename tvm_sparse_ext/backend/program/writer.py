@@ -1,0 +1,350 @@
+"""Follows the bindings of a Relax function, and writes the steps that the VM would have taken."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ...ir.bindings import callee_name, variables_in
+from ...ir.relax_workarounds import COPY, GET_ITEM
+from ...ir.scalars import (
+    Dim,
+    Expr,
+    as_expr,
+    as_index,
+    dtype_of,
+    plain,
+    product,
+    static,
+    substitute,
+    symbols_in,
+)
+from ...ir.targets import target_architecture
+from ...ir.values import is_constant, known_shape, shape_of
+from ...kernels.language.float_mode import flushing
+from ...op.checks import AFTER
+from ...runtime.signature import TensorSpec
+from ..code import Function
+from .frame import FRAME, WEIGHTS, Shape, Tensor
+from .kernels import Kernel, NeedsTheVm
+from .steps import Steps
+
+_KERNEL = "relax.call_tir"
+
+Scope = dict[Expr, Any]
+"""What a Relax variable or symbol stands for: a `Tensor`, a `Shape`, a list, or a scalar."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function `int32 <name>(frame, weights)`; see `abi.Description` for the convention."""
+
+    name: str
+    functions: list[Function]
+    kernels: list[Kernel]
+    #: The weights after those that the function itself reads from its table.
+    constants: list[Expr]
+    frame_words: int
+    slot_count: int
+    result_slots: list[int]
+    #: Where the words of each tensor parameter and of each result start in the frame.
+    input_places: list[int]
+    output_places: list[int]
+
+
+def write_program(
+    mod: tvm.IRModule,
+    function_name: str,
+    memory_limit: int,
+    specs: Mapping[str, TensorSpec] | None = None,
+    weight_count: int = 0,
+) -> Program:
+    """Lowers a function whose operators have all become kernels, for the current target.
+
+    `specs` say how errors name its parameters. With a `weight_count`, its last parameter is the
+    table of that many weights, as `with_weights_apart` leaves it. Raises `NeedsTheVm`.
+    """
+    name = f"tse.{function_name}"
+    writer = _Writer(mod, Steps(name, memory_limit), weight_count)
+    function, steps = mod[function_name], writer.steps
+    parameters = list(function.params)[: -1 if weight_count else None]
+    with steps.sequence():
+        scope: Scope = {}
+        input_places = writer.take_inputs(parameters, specs or {}, scope)
+        result = writer.follow(function.body, scope, is_result=True)
+        output_places = list(map(writer.give_output, _leaves(result)))
+    body = flushing(steps.c.finish(), target_architecture())
+    return Program(
+        name,
+        [Function(name, [FRAME, WEIGHTS], body, steps.c), *steps.functions.values()],
+        list({kernel.symbol: kernel for kernel in writer.kernels.values()}.values()),
+        list(writer.constants),
+        steps.frame.word_count,
+        steps.memory.slot_count,
+        steps.memory.result_slots,
+        input_places,
+        output_places,
+    )
+
+
+def _leaves(value: Any) -> list[Tensor]:
+    if type(value) is list:
+        return [leaf for member in value for leaf in _leaves(member)]
+    if not isinstance(value, Tensor):
+        raise NeedsTheVm("a result is not a tensor")
+    return [value]
+
+
+def _result_variables(bindings: Sequence[relax.Binding], result: Expr) -> set[Expr]:
+    """The variables whose memory may be that of the result."""
+    found = set(variables_in(result))
+    for binding in reversed(bindings):
+        value = binding.value
+        if binding.var in found and callee_name(value) != _KERNEL:
+            found.update(variables_in(value.args[0] if AFTER.matches(value) else value))
+    return found
+
+
+class _Writer:
+    def __init__(self, mod: tvm.IRModule, steps: Steps, weight_count: int) -> None:
+        self.steps = steps
+        self.kernels: dict[Expr, Kernel] = {}
+        self.constants: dict[Expr, Tensor] = {}
+        self._mod, self._weight_count = mod, weight_count
+        self._calling: list[Expr] = []
+
+    def take_inputs(
+        self, parameters: Sequence[Expr], specs: Mapping[str, TensorSpec], scope: Scope
+    ) -> list[int]:
+        places = []
+        for x in parameters:
+            if not isinstance(x.ty, relax.TensorType) or x.ty.ndim < 0 or x.ty.dtype is None:
+                raise NeedsTheVm(f"the parameter {x.name} is not a tensor of known rank and type")
+            places.append(self.steps.frame.word_count)
+            scope[x] = self._blank(x.ty)
+        for x, place in zip(parameters, places, strict=True):
+            shape = shape_of(x)
+            spec = specs.get(x.name) or TensorSpec(x.name, dtype_of(x), tuple(map(static, shape)))
+            self.steps.require_shape(scope[x], place, shape, f"input {spec.name!r} must be {spec}")
+            pairs = zip(scope[x].sizes, shape, strict=True)
+            sizes = [size if isinstance(size, int) else word for word, size in pairs]
+            scope[x] = dataclasses.replace(scope[x], sizes=sizes)
+            self.steps.count_step()
+        self._match_all(parameters, scope)
+        return places
+
+    def give_output(self, tensor: Tensor) -> int:
+        place = self.steps.frame.word_count
+        for value in (tensor.address, *tensor.sizes):
+            self.steps.kept(self.steps.load(value))
+        self.steps.count_step()
+        return place
+
+    def follow(self, body: relax.SeqExpr, scope: Scope, is_result: bool) -> Any:
+        """Gives the body's value, whose memory the caller must `let_go`."""
+        bindings, memory = [b for block in body.blocks for b in block.bindings], self.steps.memory
+        last_use = {b.var: place for place, b in enumerate(bindings)}
+        for place, value in enumerate([*(binding.value for binding in bindings), body.body]):
+            last_use.update((x, place) for x in variables_in(value) if x in last_use)
+        ending: dict[int, list[Expr]] = {}
+        for variable, place in last_use.items():
+            ending.setdefault(place, []).append(variable)
+        results = _result_variables(bindings, body.body) if is_result else set()
+        for place, binding in enumerate(bindings):
+            value = self._evaluate(binding.value, scope, binding.var in results)
+            is_cast = isinstance(binding, relax.MatchCast)
+            scope[binding.var] = self._match(value, binding.ty, scope) if is_cast else value
+            for variable in ending.get(place, ()):
+                memory.let_go(scope[variable])
+            if callee_name(binding.value) == _KERNEL or is_cast:
+                self.steps.count_step()
+        memory.hold(result := self._operand(body.body, scope))
+        for variable in ending.get(len(bindings), ()):
+            memory.let_go(scope[variable])
+        return result
+
+    def _evaluate(self, value: Expr, scope: Scope, is_result: bool) -> Any:
+        """Gives the value, and holds its memory."""
+        if isinstance(value, relax.If):
+            return self._branch(value, scope, is_result)
+        if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.GlobalVar):
+            return self._inline(value.op, [self._operand(x, scope) for x in value.args], is_result)
+        if callee_name(value) == _KERNEL:
+            made = self._call_kernel(value, scope, is_result)
+        elif isinstance(value, relax.Call) and not tvm.ir.is_prim_expr(value):
+            made = self._builtin(value, scope)
+        else:
+            made = self._operand(value, scope)
+        self.steps.memory.hold(made)
+        return made
+
+    def _size(self, size: Dim, scope: Scope) -> Dim:
+        if static(size) is not None:
+            return plain(size) if dtype_of(as_expr(size)) == "int64" else size
+        if size in scope:
+            return scope[size]
+        if missing := [name for name in symbols_in([size]) if name not in scope]:
+            raise NeedsTheVm(f"nothing defines the size {missing[0]}")
+        return plain(substitute(size, {name: as_expr(scope[name]) for name in symbols_in([size])}))
+
+    def _weight(self, number: int, like: Expr) -> Tensor:
+        return Tensor(
+            self.steps.frame.word_at(WEIGHTS + 8 * number), shape_of(like), dtype_of(like)
+        )
+
+    def _operand(self, x: Expr, scope: Scope) -> Any:
+        if is_constant(x):
+            if x not in self.constants:
+                self.constants[x] = self._weight(self._weight_count + len(self.constants), x)
+            return self.constants[x]
+        if tvm.ir.is_prim_expr(x):
+            return self._size(x, scope)
+        if isinstance(x, relax.ShapeExpr):
+            return Shape(self._size(size, scope) for size in x.values)
+        if isinstance(x, relax.Tuple):
+            return [self._operand(member, scope) for member in x.fields]
+        if isinstance(x, relax.TupleGetItem):
+            return self._operand(x.tuple_value, scope)[x.index]
+        if x not in scope:
+            raise NeedsTheVm(f"it uses a {type(x).__name__}")
+        return scope[x]
+
+    def _builtin(self, call: relax.Call, scope: Scope) -> Any:
+        name, operands, steps = callee_name(call), list(call.args), self.steps
+        if name == "relax.call_pure_packed":
+            name = str(getattr(operands.pop(0), "global_symbol", ""))
+        if name == GET_ITEM and self._weight_count and operands[0] not in scope:
+            return self._weight(int(operands[1]), call)
+        known = (COPY, "relax.reshape", "relax.tensor_to_shape", "relax.shape_of")
+        if name not in known and not AFTER.matches(call):
+            raise NeedsTheVm(f"it calls {name or 'a closure'}")
+        source = self._operand(operands[0], scope)
+        if name == "relax.shape_of":
+            return Shape(source.sizes)
+        if name == "relax.tensor_to_shape":
+            address, step = steps.load(source.address), tvm.DataType(source.dtype).itemsize
+            elements = (steps.c.read(address + i * step, source.dtype) for i in range(call.ty.ndim))
+            return Shape(steps.kept(as_index(element)) for element in elements)
+        if name == "relax.reshape":
+            sizes = self._operand(operands[1], scope)
+            steps.require_equal(product(source.sizes), product(sizes))
+            return dataclasses.replace(source, sizes=list(sizes))
+        return source
+
+    def _call_kernel(self, call: relax.Call, scope: Scope, is_result: bool) -> Any:
+        name, is_tuple = call.args[0], isinstance(call.ty, tvm.ir.TupleType)
+        if name not in self.kernels:
+            self.kernels[name] = Kernel(name.name_hint, self._mod[name])
+        operands = [self._operand(x, scope) for x in call.args[1].fields]
+        operands = [x if isinstance(x, Tensor) else as_expr(x) for x in operands]
+        results = [
+            self.steps.allocate(
+                [self._size(size, scope) for size in known_shape(ty) or ()],
+                str(ty.dtype.dtype),
+                is_result,
+            )
+            for ty in (call.ty.fields if is_tuple else [call.ty])
+        ]
+        kinds = [
+            (x.dtype, len(x.sizes)) if isinstance(x, Tensor) else (dtype_of(x), None)
+            for x in [*operands, *results]
+            if not isinstance(x, list)
+        ]
+        if not self.kernels[name].accepts(kinds):
+            raise NeedsTheVm(f"the operands of {name.name_hint} are not its parameters")
+        self.steps.call(self.kernels[name], [*operands, *results])
+        return results if is_tuple else results[0]
+
+    def _name_sizes(self, value: Any, ty: Any, scope: Scope) -> None:
+        """Gives the new symbols of a type their values."""
+        if isinstance(ty, tvm.ir.TupleType):
+            for member, member_ty in zip(value, ty.fields, strict=True):
+                self._name_sizes(member, member_ty, scope)
+        elif isinstance(ty, relax.TensorType | relax.ShapeType):
+            sizes = value.sizes if isinstance(value, Tensor) else value
+            is_alike = ty.ndim in (-1, len(sizes))
+            if isinstance(ty, relax.TensorType):
+                is_alike &= ty.dtype is None or str(ty.dtype.dtype) == value.dtype
+            if not is_alike:
+                raise NeedsTheVm("a cast to another rank or dtype always fails")
+            for name, size in zip(known_shape(ty) or (), sizes, strict=False):
+                if tvm.ir.is_prim_var(name) and name not in scope:
+                    # As a word of its own, or each size would expand into all those before it.
+                    is_simple = isinstance(size, int) or tvm.ir.is_prim_var(size)
+                    scope[name] = size if is_simple else self.steps.kept(self.steps.load(size))
+
+    def _match(self, value: Any, ty: Any, scope: Scope) -> Any:
+        """Does what `match_cast` does, and gives the value with the sizes of the type."""
+        self._name_sizes(value, ty, scope)
+        if isinstance(ty, tvm.ir.TupleType):
+            return [self._match(*pair, scope) for pair in zip(value, ty.fields, strict=True)]
+        names = known_shape(ty) if isinstance(ty, relax.TensorType | relax.ShapeType) else None
+        if names is None:
+            return value
+        sizes = [self._size(name, scope) for name in names]
+        for pair in zip(value.sizes if isinstance(value, Tensor) else value, sizes, strict=True):
+            self.steps.require_equal(*pair)
+        return (
+            dataclasses.replace(value, sizes=sizes) if isinstance(value, Tensor) else Shape(sizes)
+        )
+
+    def _match_all(self, parameters: Sequence[Expr], scope: Scope) -> None:
+        for x in parameters:  # first, since a size may be made of symbols that a later one names
+            self._name_sizes(scope[x], x.ty, scope)
+        for x in parameters:
+            scope[x] = self._match(scope[x], x.ty, scope)
+
+    def _inline(self, name: Expr, arguments: list[Any], is_result: bool) -> Any:
+        function = self._mod[name]
+        if not isinstance(function, relax.Function) or name in self._calling:
+            raise NeedsTheVm(f"it calls {name.name_hint} directly or recursively")
+        scope: Scope = dict(zip(function.params, arguments, strict=True))
+        self._match_all(function.params, scope)
+        self._calling.append(name)
+        result = self.follow(function.body, scope, is_result)
+        self._calling.pop()
+        return result
+
+    def _blank(self, ty: Any) -> Any:
+        """A value of this type, all in new words."""
+        frame = self.steps.frame
+        if isinstance(ty, tvm.ir.TupleType):
+            return list(map(self._blank, ty.fields))
+        if not isinstance(ty, relax.TensorType | relax.ShapeType) or ty.ndim < 0:
+            raise NeedsTheVm("a branch gives a value of unknown rank")
+        if isinstance(ty, relax.ShapeType):
+            return Shape(frame.new_word() for _ in range(ty.ndim))
+        if ty.dtype is None:
+            raise NeedsTheVm("a branch gives a tensor of unknown type")
+        address = frame.new_word()
+        return Tensor(address, [frame.new_word() for _ in range(ty.ndim)], str(ty.dtype.dtype))
+
+    def _assign(self, target: Any, source: Any) -> Any:
+        """Stores a value in a blank, and gives that with the value's slots added."""
+        if isinstance(target, Tensor):
+            self._assign([target.address, *target.sizes], [source.address, *source.sizes])
+            return dataclasses.replace(target, slots=target.slots | source.slots)
+        if isinstance(target, list):
+            return type(target)(self._assign(*pair) for pair in zip(target, source, strict=True))
+        self.steps.frame.store(self.steps.c, target, self.steps.load(source))
+        return target
+
+    def _branch(self, branch: relax.If, scope: Scope, is_result: bool) -> Any:
+        steps, result = self.steps, self._blank(branch.ty)
+        sides: list[Any] = []
+        test = self._operand(branch.cond, scope)
+        if isinstance(test, Tensor):
+            dtype = "uint8" if test.dtype == "bool" else test.dtype
+            test = steps.c.read(steps.load(test.address), dtype)
+        else:
+            test = steps.load(test)
+        for body in (branch.true_branch, branch.false_branch):
+            with steps.c.else_() if sides else steps.c.if_(test), steps.sequence():
+                sides.append(self.follow(body, dict(scope), is_result))
+                result = self._assign(result, sides[-1])
+        steps.memory.hold(result)
+        steps.memory.let_go(sides)
+        return self._match(result, branch.ty, scope)

@@ -1,0 +1,204 @@
+"""Slots of memory, and the workspaces that hold them from one call to the next."""
+
+import mmap
+from ctypes import sizeof
+
+from ...ir.scalars import Expr, all_of, any_of, const, equal, maximum, minimum, select
+from ...runtime.native.abi import Slot
+from ..code import At, Code, Routine
+from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Model, Workspace
+
+ALIGNMENT = 64
+SLACK_SHIFT = 2  # a slot grows by a quarter more than it must
+MAPPED_BYTES = 1 << 18
+COPIED_BYTES = 2048
+"""A smaller result is copied, and leaves its slot for the next call."""
+
+KEPT_BYTES = 1 << 25
+"""A workspace that holds more is dropped after its call, unless such calls keep coming."""
+
+ENTRY_SLOTS, SLOTS_PER_INPUT = 2, 2
+
+_LEASED_BYTES, _LEASED_CALLS, _SOON = 1 << 28, 64, 8
+_HUGE_PAGES_BYTES, _MADV_HUGEPAGE, _PAGE = 1 << 22, 14, 4096
+_READ_WRITE, _ANONYMOUS = mmap.PROT_READ | mmap.PROT_WRITE, 0x22  # Linux's, and private
+
+
+def aligned(address: Expr, alignment: int) -> Expr:
+    return (address + (alignment - 1)) & const(-alignment)
+
+
+def ask_for_huge_pages(c: Code, address: Expr, size: Expr) -> None:
+    """As NumPy does. A system that does not know the advice ignores it."""
+    with c.if_(size >= _HUGE_PAGES_BYTES):
+        c.invoke("madvise", aligned(address, _PAGE), size - _PAGE, _MADV_HUGEPAGE)
+
+
+@Routine
+def map_memory(c: Code, size: Expr) -> None:
+    """Pages that `munmap` really gives back, which `free` may not. Null if there are none."""
+    address = c.invoke("mmap", 0, size, _READ_WRITE, _ANONYMOUS, -1, 0)
+    c.give_if(equal(address, -1))
+    ask_for_huge_pages(c, address, size)
+    c.give(address)
+
+
+def _forget(work: At[Workspace], slot: At[Slot]) -> None:
+    work.held_bytes -= slot.capacity
+    slot.address = slot.capacity = slot.block = slot.mapped = 0
+
+
+@Routine
+def release(c: Code, work: At[Workspace], slot: At[Slot]) -> None:
+    with c.if_(slot.mapped):
+        c.invoke("munmap", slot.block, slot.mapped)
+    with c.else_():
+        c.invoke("free", slot.block)
+    _forget(work, slot)
+
+
+@Routine
+def grow(c: Code, work: At[Workspace], slot: At[Slot], size: Expr, is_result: Expr) -> None:
+    """Gives the slot new memory of more than `size` bytes, and says whether it could. A result
+    gets no more than it needs, and from malloc, since the caller is going to own it."""
+    c.give_if(any_of(size < 0, size > 1 << 56))
+    release(c, work, slot)
+    room = c.let(size + select(is_result > 0, 0, size >> SLACK_SHIFT))
+    with c.if_(all_of(room >= MAPPED_BYTES, equal(is_result, 0))):
+        slot.block = map_memory(c, room)
+        slot.mapped = select(c.is_set(slot.block), room, 0)
+    with c.else_():
+        slot.block = c.invoke("malloc", room + (ALIGNMENT - 1))
+    c.give_unless(slot.block)
+    with c.unless(slot.mapped):
+        ask_for_huge_pages(c, slot.block, room)
+    # One more, so that a slot without memory is too small even for an empty tensor.
+    slot.address, slot.capacity = aligned(slot.block, ALIGNMENT), room + 1
+    work.held_bytes += room + 1
+    c.give(True)
+
+
+@Routine
+def extend(c: Code, work: At[Workspace], slot: At[Slot], size: Expr, kept: Expr) -> None:
+    """Like `grow`, but keeps the first `kept` bytes."""
+    larger = c.new(Slot)
+    c.give_unless(grow(c, work, larger, maximum(size, 2 * kept), False))
+    c.invoke("memcpy", larger.address, slot.address, kept)
+    release(c, work, slot)
+    c.invoke("memcpy", slot, larger, sizeof(Slot))
+    c.give(True)
+
+
+def reserve(c: Code, work: At[Workspace], slot: At[Slot], size: Expr, kept: Expr = 0) -> Expr:
+    """The address of at least `size` bytes in the slot. Without them the routine gives 0."""
+    with c.if_(size >= slot.capacity):
+        c.give_unless(extend(c, work, slot, size, kept))
+    return slot.address
+
+
+def current(c: Code) -> At[Workspace]:
+    return At(c, Workspace, c.variable(CURRENT)[0])
+
+
+@Routine
+def grow_for_model(c: Code, slot: At[Slot], size: Expr, is_result: Expr) -> None:
+    c.give(select(c.is_set(grow(c, current(c), slot, size, is_result)), 0, -1))
+
+
+@Routine
+def take_scratch(c: Code, _device: Expr, _number: Expr, size: Expr) -> None:
+    """`TVMBackendAllocWorkspace`. Kernels free in reverse order, so the slots form a stack."""
+    work = current(c)
+    depth = work.scratch_depth
+    c.give_if(size < 0)
+    with c.if_(depth >= SCRATCH_SLOTS):
+        c.give(c.invoke("aligned_alloc", 64, aligned(size + 1, 64)))
+    slot = work.slots[depth]
+    with c.if_(size >= slot.capacity):
+        c.give_unless(grow(c, work, slot, size, False))
+    work.scratch_depth = depth + 1
+    c.give(slot.address)
+
+
+@Routine
+def free_scratch(c: Code, _device: Expr, _number: Expr, address: Expr) -> None:
+    work = current(c)
+    top = work.scratch_depth - 1
+    with c.if_(equal(work.slots[top].address, address)):
+        work.scratch_depth = top
+    with c.else_():
+        c.invoke("free", address)
+
+
+@Routine
+def hand_over(c: Code, model: At[Model], work: At[Workspace], address: Expr, size: Expr) -> None:
+    """The block around an output, for the caller to free, or null if the output must be copied:
+    it is small, or lies in an input, a weight, or a block that has gone with another output."""
+    c.give_if(size <= COPIED_BYTES)
+    description = model.description
+    with c.loop(0, description.result_slot_count) as i:
+        slot = At(c, Slot, work.frame)[description.result_slots[i]]
+        with c.if_(all_of(equal(slot.address, address), slot.capacity <= size + (size >> 3))):
+            block = slot.block
+            _forget(work, slot)
+            c.give(block)
+
+
+@Routine
+def new_workspace(c: Code, slot_count: Expr, frame_words: Expr) -> None:
+    size = sizeof(Workspace) + slot_count * sizeof(Slot) + frame_words * 8
+    work = At(c, Workspace, c.invoke("calloc", size, 1))
+    c.give_unless(work)
+    work.slots = work.pointer + sizeof(Workspace)
+    work.frame, work.slot_count = work.slots[slot_count], slot_count
+    c.give(work)
+
+
+@Routine
+def release_all(c: Code, work: At[Workspace]) -> None:
+    with c.loop(0, work.slot_count) as i:
+        release(c, work, work.slots[i])
+
+
+@Routine
+def drop_workspace(c: Code, work: At[Workspace]) -> None:
+    with c.if_(work):
+        release_all(c, work)
+        c.invoke("free", work)
+
+
+def _idle_places(model: At[Model]) -> Expr:
+    """More calls than this cannot run at once for long."""
+    return minimum(model.cores, MOST_THREADS) + 1
+
+
+@Routine
+def take_workspace(c: Code, model: At[Model]) -> None:
+    """An idle workspace or a new one. There is no lock, so a fork can leave none held."""
+    with c.loop(0, _idle_places(model)) as i:
+        place = model.field("idle") + 8 * i
+        with c.if_(c.atomic_read(place)):
+            idle = c.atomic("xchg", place, 0)
+            c.give_if(idle, idle)
+    description = model.description
+    own = SCRATCH_SLOTS + ENTRY_SLOTS + SLOTS_PER_INPUT * description.input_count
+    c.give(new_workspace(c, own + description.slot_count, description.frame_words))
+
+
+@Routine
+def return_workspace(c: Code, model: At[Model], work: At[Workspace]) -> None:
+    """Keeps it for the next call. Fresh pages cost as much as small kernels do, so a large one is
+    kept too, for some calls, if another had to be dropped shortly before."""
+    counter = model.field("calls_since_drop")
+    since_drop = c.atomic_read(counter)  # 0 if that was long ago; a lost update does no harm
+    with c.if_(since_drop):
+        c.atomic_write(counter, select(since_drop < _SOON, since_drop + 1, 0))
+    with c.if_(work.held_bytes > KEPT_BYTES):
+        renewed = select(since_drop > 0, _LEASED_CALLS, 0)
+        work.lease = select(work.lease > 0, work.lease - 1, renewed)
+        with c.if_(any_of(equal(work.lease, 0), work.held_bytes > _LEASED_BYTES)):
+            c.atomic_write(counter, 1)
+            c.give(drop_workspace(c, work))
+    with c.loop(0, _idle_places(model)) as i:
+        c.give_if(c.swap_if_equal(model.field("idle") + 8 * i, 0, work))
+    drop_workspace(c, work)

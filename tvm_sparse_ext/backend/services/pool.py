@@ -1,0 +1,219 @@
+"""The one thread pool that all models in a process share.
+
+A parallel loop is cut into tasks. The caller opens it as the pool's job and starts on the tasks
+itself; workers that arrive in time take a seat and help. The caller closes the job when no task is
+left, and waits only for the workers that are inside it. So a worker that never got a core costs
+nothing, and a lost wake-up costs only speed.
+"""
+
+from collections.abc import Callable
+from ctypes import Structure, c_int32, sizeof
+
+from tvm import tirx
+
+from ...ir.scalars import Expr, all_of, any_of, clamp, const, equal, maximum, minimum
+from ...ir.targets import target_architecture
+from ...runtime.native.abi import Word, fields
+from ..code import At, Code, Routine, Variable
+from .cores import CpuSet, process_affinity
+from .memory import current, new_workspace, release_all
+from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Workspace
+
+# The bits of `Pool.state`, which also counts the workers inside the job.
+_OPEN, _AWAITED, _INSIDE = 1, 2, 4
+_TASKS_PER_THREAD, _MOST_TASKS = 4, 64
+_SPIN_NANOSECONDS = 200_000  # about the longest serial stretch between two loops of one model
+_WORKER_BYTES = 1 << 22
+_MONOTONIC, _SET_MASK = 1, 2
+_Semaphore = Word * 8
+_LINE = 8  # words that threads write apart from each other lie in cache lines of their own
+
+
+class _Pool(Structure):
+    _fields_ = [
+        *fields(calls=Word * _LINE),
+        *fields("is_taken", "workers", "sleepers", _rest=Word * (_LINE - 3)),
+        *fields("jobs", "state", "seats", "function", "closure", "threads", "rounds", "failed"),
+        *fields(wake=_Semaphore, done=_Semaphore, taken=Word * (_LINE * MOST_THREADS)),
+    ]
+
+
+class _Tasks(Structure):
+    """TVM's `TVMParallelGroupEnv`."""
+
+    _fields_ = fields("barrier", count=c_int32)
+
+
+POOL = Variable("tse.pool", _Pool)
+
+
+def count_call(c: Code, change: int) -> None:
+    """Notes that a call starts or ends, since each that is running keeps a core from the pool."""
+    c.atomic("add", c.variable(POOL).field("calls"), change)
+
+
+@Routine
+def thread_count(c: Code) -> None:
+    """The threads that a loop of the current call gets now."""
+    work, others = current(c), c.atomic_read(c.variable(POOL).field("calls")) - 1
+    c.give(clamp(maximum(work.cores, work.threads) - others, 1, work.threads))
+
+
+def _now(c: Code) -> Expr:
+    time = c.new(Word, 2)
+    c.invoke("clock_gettime", _MONOTONIC, time)
+    return c.let(time[0] * 10**9 + time[1])
+
+
+def _spin(c: Code, is_over: Callable[[], Expr]) -> None:
+    """Waits for a short while at most."""
+    with c.unless(is_over()):
+        end = _now(c) + _SPIN_NANOSECONDS
+        with c.repeat(lambda: all_of(~is_over(), _now(c) < end)):
+            if target_architecture() == "x86_64":
+                c.run(tirx.call_llvm_intrin("void", "llvm.x86.sse2.pause"))
+
+
+def _sleep(c: Code, semaphore: Expr) -> None:
+    with c.repeat(lambda: c.invoke("sem_wait", semaphore, result="int32")):
+        pass  # a signal has interrupted it
+
+
+def _run_task(c: Code, function: Expr, closure: Expr, number: Expr, count: Expr) -> Expr:
+    tasks = c.new(_Tasks)
+    tasks.count = count
+    return c.invoke(function, number, tasks, closure, result="int32")
+
+
+@Routine
+def _work_on_job(c: Code, seat: Expr) -> None:
+    """Runs a seat's own tasks, which keeps the same rows on one core, and then those of others."""
+    pool = c.variable(POOL)
+    function, closure, threads, rounds = pool.function, pool.closure, pool.threads, pool.rounds
+    with c.loop(0, threads) as step:
+        owner = c.let(tirx.truncmod(seat + step, threads))
+        taken = pool.field("taken") + 8 * _LINE * owner
+        with c.repeat(lambda: c.atomic_read(taken) < rounds):
+            turn = c.atomic("add", taken, 1)
+            with c.if_(turn < rounds):
+                with c.if_(
+                    _run_task(c, function, closure, turn * threads + owner, rounds * threads)
+                ):
+                    c.atomic_write(pool.field("failed"), 1)
+
+
+@Routine
+def _visit_job(c: Code) -> None:
+    """Helps with the job if that is open and has a seat, and says whether it did."""
+    pool = c.variable(POOL)
+    with c.repeat():
+        state = c.atomic_read(pool.field("state"))
+        c.give_unless(state & _OPEN)
+        with c.if_(c.swap_if_equal(pool.field("state"), state, state + _INSIDE)):
+            c.leave_loop()
+    seat = c.atomic("add", pool.field("seats"), 1)
+    has_seat = c.let(seat < pool.threads)
+    with c.if_(has_seat):
+        _work_on_job(c, seat)
+    with c.if_(equal(c.atomic("sub", pool.field("state"), _INSIDE), _INSIDE + _AWAITED)):
+        c.invoke("sem_post", pool.field("done"))
+    c.give(has_seat)
+
+
+@Routine
+def worker(c: Code, work: At[Workspace]) -> None:
+    pool, (mask, is_known) = c.variable(POOL), process_affinity(c)
+    with c.if_(is_known):
+        c.invoke("sched_setaffinity", 0, sizeof(CpuSet), mask)
+    c.invoke("pthread_setname_np", c.invoke("pthread_self"), "tvm-sparse")
+    c.variable(CURRENT)[0] = work
+    with c.repeat():
+        seen = c.atomic_read(pool.field("jobs"))
+
+        def has_news() -> Expr:
+            return ~equal(c.atomic_read(pool.field("jobs")), seen)
+
+        _visit_job(c)
+        work.scratch_depth = 0
+        with c.if_(work.held_bytes > _WORKER_BYTES):
+            release_all(c, work)
+        _spin(c, has_news)
+        # A worker that only ever finds jobs full is one too many.
+        is_spare = c.atomic_read(pool.field("seats")) > c.atomic_read(pool.field("threads"))
+        with c.if_(any_of(~has_news(), is_spare)):
+            c.atomic("add", pool.field("sleepers"), 1)
+            _sleep(c, pool.field("wake"))
+
+
+@Routine
+def reset_pool(c: Code) -> None:
+    """Also for the child of a fork, which has none of its parent's threads and calls."""
+    pool = c.variable(POOL)
+    c.invoke("memset", pool, 0, _Pool.wake.offset)
+    for name in ("wake", "done"):
+        c.invoke("sem_init", pool.field(name), 0, 0)
+
+
+@Routine
+def prepare_pool(c: Code) -> None:
+    reset_pool(c)
+    c.invoke("pthread_atfork", 0, 0, reset_pool.address(c))
+
+
+@Routine
+def _start_worker(c: Code) -> None:
+    """It takes no signals, which belong to the program's own threads."""
+    work = new_workspace(c, SCRATCH_SLOTS, 0)
+    c.give_unless(work)
+    thread, every, earlier = c.new(Word), c.new(Word, 16), c.new(Word, 16)
+    c.invoke("sigfillset", every)
+    c.invoke("pthread_sigmask", _SET_MASK, every, earlier)
+    failure = c.invoke("pthread_create", thread, 0, worker.address(c), work, result="int32")
+    c.invoke("pthread_sigmask", _SET_MASK, earlier, 0)
+    with c.if_(failure):
+        c.invoke("free", work)
+        c.give()
+    c.invoke("pthread_detach", thread[0])
+    c.give(True)
+
+
+@Routine
+def _call_workers(c: Code, wanted: Expr) -> None:
+    """Wakes or starts workers until this many are awake."""
+    pool = c.variable(POOL)
+    sleepers = c.atomic_read(pool.field("sleepers"))
+    missing = c.let(wanted - (pool.workers - sleepers))
+    with c.loop(0, minimum(missing, sleepers)):
+        c.atomic("sub", pool.field("sleepers"), 1)
+        c.invoke("sem_post", pool.field("wake"))
+    with c.loop(sleepers, missing):
+        pool.workers += _start_worker(c)
+
+
+@Routine
+def launch(c: Code, function: Expr, closure: Expr) -> None:
+    """`TVMBackendParallelLaunch`. While another call has the pool, the caller works alone."""
+    pool, threads = c.variable(POOL), thread_count(c)
+    is_alone = c.cell(threads < 2)
+    with c.unless(is_alone.get()):
+        is_alone.set(~c.swap_if_equal(pool.field("is_taken"), 0, 1))
+    with c.if_(is_alone.get()):
+        c.give(_run_task(c, function, closure, const(0), const(1)))
+    pool.function, pool.closure, pool.failed = function, closure, 0
+    pool.rounds = clamp(tirx.truncdiv(const(_MOST_TASKS), threads), 1, _TASKS_PER_THREAD)
+    c.atomic_write(pool.field("threads"), threads)
+    c.atomic_write(pool.field("seats"), 1)
+    with c.loop(0, threads) as seat:
+        pool.taken[_LINE * seat] = 0
+    c.atomic_write(pool.field("state"), _OPEN)
+    c.atomic_write(pool.field("jobs"), pool.jobs + 1)
+    _call_workers(c, threads - 1)
+    _work_on_job(c, 0)
+    with c.if_(c.atomic("sub", pool.field("state"), _OPEN) > _OPEN):
+        _spin(c, lambda: equal(c.atomic_read(pool.field("state")), 0))
+        # Asleep, the caller leaves its core to a worker that has lost its own.
+        with c.if_(c.atomic("add", pool.field("state"), _AWAITED)):
+            _sleep(c, pool.field("done"))
+    failed = pool.failed
+    c.atomic_write(pool.field("is_taken"), 0)
+    c.give(0 - failed)

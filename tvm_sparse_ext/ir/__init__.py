@@ -1,0 +1,1 @@
+"""Shorthand for TVM's scalars, sizes and Relax values, and the workarounds for its bugs."""

@@ -1,0 +1,19 @@
+"""How a model holds a string."""
+
+from typing import Any
+
+MOST_BYTES = 2**31 - 1
+
+
+_LENGTH_BITS = 32
+
+
+def span(start: Any, length: Any) -> Any:
+    """Inside a model a string is one int64, its span in a vector of bytes. For arrays and TIR."""
+    return start << _LENGTH_BITS | length
+
+
+def span_parts(value: Any) -> tuple[Any, Any]:
+    """The start and the length."""
+    start = value >> _LENGTH_BITS
+    return start, value ^ start << _LENGTH_BITS

@@ -1,0 +1,135 @@
+"""Injective stages that move elements without looking at them."""
+
+import functools
+from collections.abc import Sequence
+
+from tvm import te, tirx
+
+from ...ir.scalars import (
+    Dim,
+    Expr,
+    any_of,
+    as_expr,
+    as_index,
+    const,
+    equal,
+    maximum,
+    minimum,
+    outside,
+    ravel,
+    same,
+    select,
+)
+from ..language.scalar import add, multiply
+from ..language.stage import injective
+
+
+def gather(data: te.Tensor, indices: te.Tensor, axis: int, batch_dims: int = 0) -> te.Tensor:
+    """The indices must have been checked."""
+    after = axis + len(indices.shape) - batch_dims
+    shape = [*data.shape[:axis], *indices.shape[batch_dims:], *data.shape[axis + 1 :]]
+
+    def element(*i: Expr) -> Expr:
+        chosen = as_index(indices(*i[:batch_dims], *i[axis:after]))
+        return data(*i[:axis], chosen, *i[after:])
+
+    return injective("gather", shape, element)
+
+
+def gather_nd(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
+    """The indices must have been checked."""
+    lead, depth = len(indices.shape) - 1, int(indices.shape[-1])
+
+    def element(*i: Expr) -> Expr:
+        return data(*(as_index(indices(*i[:lead], axis)) for axis in range(depth)), *i[lead:])
+
+    return injective("gather_nd", [*indices.shape[:lead], *data.shape[depth:]], element)
+
+
+def window(
+    data: te.Tensor, begin: Sequence[Dim], shape: Sequence[Dim], strides: Sequence[int]
+) -> te.Tensor:
+    def element(*index: Expr) -> Expr:
+        return data(*(b + i * s for b, i, s in zip(begin, index, strides, strict=True)))
+
+    return injective("window", shape, element)
+
+
+def broadcast_element(data: te.Tensor, index: Sequence[Expr], shape: Sequence[Dim]) -> Expr:
+    """The element of `data` that lands at `index` when it is broadcast to `shape`."""
+    skipped = len(shape) - len(data.shape)
+    axes = zip(index[skipped:], shape[skipped:], data.shape, strict=True)
+    return as_expr(
+        data(
+            *(
+                i if same(own, size) else const(0) if same(own, 1) else minimum(i, own - 1)
+                for i, size, own in axes
+            )
+        )
+    )
+
+
+def broadcast(data: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
+    """Unlike TOPI's, this allows a symbolic size that turns out to be 1."""
+    return injective("broadcast", shape, lambda *index: broadcast_element(data, index, shape))
+
+
+def tile(data: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
+    def element(*index: Expr) -> Expr:
+        axes = zip(index, shape, data.shape, strict=True)
+        return data(
+            *(i if same(own, size) else tirx.truncmod(i, maximum(own, 1)) for i, size, own in axes)
+        )
+
+    return injective("tile", shape, element)
+
+
+def from_scalars(values: Sequence[Dim], shape: Sequence[int], dtype: str) -> te.Tensor:
+    """A small tensor that holds `values` in row-major order."""
+
+    def element(*index: Expr) -> Expr:
+        position, result = ravel(index, shape), const(0)
+        for place, value in enumerate(values):
+            result = select(equal(position, place), as_index(value), result)
+        return result.astype(dtype)
+
+    return injective("from_scalars", shape, element)
+
+
+def pick(data: te.Tensor, indices: te.Tensor, default: te.Tensor) -> te.Tensor:
+    """`data[indices]`, with `default`, broadcast to a row, for an index that is out of range."""
+    lead, shape = len(indices.shape), [*indices.shape, *data.shape[1:]]
+
+    def element(*i: Expr) -> Expr:
+        chosen = as_index(indices(*i[:lead]))
+        fallback = broadcast_element(default, i[lead:], shape[lead:])
+        return tirx.if_then_else(outside(chosen, data.shape[0]), fallback, data(chosen, *i[lead:]))
+
+    return injective("pick", shape, element)
+
+
+def pad(
+    data: te.Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: te.Tensor
+) -> te.Tensor:
+    def element(*index: Expr) -> Expr:
+        inner = [i - start for i, start in zip(index, before, strict=True)]
+        return tirx.if_then_else(any_of(*map(outside, inner, data.shape)), value(), data(*inner))
+
+    return injective("pad", shape, element)
+
+
+def weighted_index(indices: te.Tensor, strides: Sequence[Dim]) -> te.Tensor:
+    """For each row of coordinates, their sum weighted by `strides`. It may wrap."""
+
+    def element(i: Expr) -> Expr:
+        terms = (multiply(as_index(indices[i, a]), as_expr(n)) for a, n in enumerate(strides))
+        return functools.reduce(add, terms, const(0))
+
+    return injective("weighted_index", indices.shape[:1], element)
+
+
+def one_hot(indices: te.Tensor, depth: Dim, on: te.Tensor, off: te.Tensor) -> te.Tensor:
+    def element(*i: Expr) -> Expr:
+        return select(equal(as_index(indices(*i[:-1])), i[-1]), on(), off())
+
+    return injective("one_hot", [*indices.shape, depth], element)

@@ -1,0 +1,1 @@
+"""Kernels on indices, segments and embedding bags."""

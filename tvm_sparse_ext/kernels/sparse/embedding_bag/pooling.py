@@ -1,0 +1,121 @@
+"""The fast path: a column as a segmented reduction."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import tirx
+
+from ....ir.scalars import Buffer, Expr, as_expr, const, maximum, minimum, negate, select
+from ...dense.arithmetic import COMBINERS, SUMS
+from ...language import scalar
+from ...language.primitives import Item, Job, Primitives, Reduction
+from ..segment import empty_value, initial_value
+from .columns import Pooling
+from .jobs import Entries, Field, Kind, array_at, fields_of
+
+_PREFETCH_BYTES = 8192  # how far ahead of the sum the loads run
+_CACHE_LINE = 64
+
+
+def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[Item, Reduction]]:
+    working, width, pooling = scalar.working_dtype(kind.dtype), kind.width, kind.pooling
+    zero, combine = const(0, working), COMBINERS[pooling.combiner]
+    initial = initial_value(pooling.combiner, kind.dtype, pooling.order)
+    empty = zero if pooling.empty else empty_value(pooling.combiner, kind.dtype, pooling.order)
+
+    def describe(table: Buffer, job: Expr) -> tuple[Item, Reduction]:
+        field = fields_of(k, table, job)
+        source = array_at(k, field(Field.TABLE), kind.dtype)
+        out, stride = array_at(k, field(Field.OUT), kind.dtype), field(Field.OUT_STRIDE)
+        if kind.layout is None:
+
+            def copy(row: Expr) -> Callable[[Expr, Expr], None]:
+                return lambda _, c: k.store(out, row * stride + c, source[row * width + c])
+
+            return as_expr, Reduction(width, zero, lambda _: (lambda total, _: total, []), copy, [])
+        entries = Entries(k, table, job, kind.layout)
+        vocabulary, last = field(Field.VOCABULARY), field(Job.ENTRIES) - 1
+        default = k.let(field(Field.DEFAULT_ID) * width)
+        default_weight = k.let(
+            tirx.reinterpret("float64", field(Field.DEFAULT_WEIGHT)).astype(working)
+        )
+        weighted = kind.layout.weight_dtype is not None
+
+        def step(entry: Expr) -> tuple[Callable[[Expr, Expr], Expr], list[Expr]]:
+            if kind.prefetch:
+                _prefetch_row(
+                    k, kind, source, lambda ahead: entries.id(minimum(entry + ahead, last))
+                )
+            identifier = k.let(entries.id(entry))
+            weight = k.let(entries.weight(entry)) if weighted else None
+            keep = k.let(entries.keeps(identifier, weight))
+            # Entries that are left out read row 0, which is cheaper than a branch on the data.
+            wanted = k.let(select(keep, identifier, 0))
+            valid = k.let(wanted.astype("uint64") < vocabulary.astype("uint64"))
+            with k.if_(negate(valid)):
+                k.store(table, [job, Job.IRREGULAR], 1)
+            start = k.let(select(valid, wanted, 0) * width)
+
+            def update(total: Expr, column: Expr) -> Expr:
+                element = source[start + column].astype(working)
+                return select(
+                    keep, combine(total, element if weight is None else element * weight), total
+                )
+
+            tallies = [keep.astype("int64")]
+            if weight is not None:
+                tallies.append(select(keep, _share(pooling, weight), zero))
+            return update, tallies
+
+        def finish(
+            row: Expr, count: Expr, mass: Expr | None = None
+        ) -> Callable[[Expr, Expr], None]:
+            filled = count > 0
+            if mass is None:
+                mass = maximum(count, 1).astype(working)
+            elif pooling.empty == "default":
+                mass = select(filled, mass, _share(pooling, default_weight))
+            mass = k.let(tirx.sqrt(mass) if pooling.combiner == "sqrtn" else mass)
+            scale = k.let(const(1, working) / mass)
+
+            def store(total: Expr, column: Expr) -> None:
+                if pooling.empty == "default":
+                    fallback = source[default + column].astype(working)
+                    total = select(
+                        filled, total, fallback * default_weight if weighted else fallback
+                    )
+                if pooling.combiner not in ("mean", "sqrtn"):
+                    as_it_is = pooling.empty == "default" or empty.value == initial.value
+                    total = total if as_it_is else select(filled, total, empty)
+                elif not weighted:
+                    total = total * scale
+                else:
+                    total = (
+                        scalar.divide_no_nan(total, mass) if pooling.safe_divide else total / mass
+                    )
+                    total = select(filled, total, zero) if pooling.empty == "zero" else total
+                k.store(out, row * stride + column, total.astype(kind.dtype))
+
+            return store
+
+        tallies = ["int64", working] if weighted else ["int64"]
+        return entries.row, Reduction(
+            width, initial, step, finish, tallies, pooling.combiner in SUMS
+        )
+
+    return describe
+
+
+def _share(pooling: Pooling, weight: Expr) -> Expr:
+    return weight * weight if pooling.combiner == "sqrtn" else weight
+
+
+def _prefetch_row(
+    k: Primitives, kind: Kind, table: Buffer, id_ahead: Callable[[int], Expr]
+) -> None:
+    per_line = _CACHE_LINE // tvm.DataType(kind.dtype).itemsize
+    lines = -(-kind.width // per_line)
+    start = k.let(id_ahead(max(4, min(64, _PREFETCH_BYTES // _CACHE_LINE // lines))) * kind.width)
+    straddles = [kind.width - 1] if kind.width % per_line and per_line % kind.width else []
+    for offset in [*range(0, kind.width, per_line), *straddles]:
+        k.prefetch(table, start + offset)

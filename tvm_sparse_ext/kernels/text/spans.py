@@ -1,0 +1,55 @@
+"""Reads strings inside kernels. Each is an int64 span of a vector of bytes."""
+
+from typing import NamedTuple
+
+from ...ir import spans
+from ...ir.scalars import Buffer, Dim, Expr, all_of, as_expr, clamp, const, equal, minimum, select
+from ..language.builder import Builder
+
+
+def span(start: Dim, length: Dim) -> Expr:
+    return spans.span(as_expr(start), length)
+
+
+def span_length(value: Expr) -> Expr:
+    return spans.span_parts(value)[1]
+
+
+class String(NamedTuple):
+    data: Buffer
+    start: Expr
+    length: Expr
+
+    @classmethod
+    def at(cls, k: Builder, data: Buffer, value: Expr) -> "String":
+        """No span, however it was made, leads outside `data`."""
+        value, size = k.let(value), data.shape[0]
+        start = k.let(clamp(spans.span_parts(value)[0], 0, size))
+        return cls(data, start, k.let(minimum(span_length(value), size - start)))
+
+    @property
+    def end(self) -> Expr:
+        return self.start + self.length
+
+    def word(self, offset: Dim, size: int = 8) -> Expr:
+        return read_word(self.data, self.start + offset, size)
+
+
+def read_word(data: Buffer, position: Expr, size: int) -> Expr:
+    """A little-endian uint64. A GPU has no unaligned load, and LLVM merges these into one."""
+    word = data[position].astype("uint64")
+    for i in range(1, size):
+        word |= data[position + i].astype("uint64") << const(8 * i, "uint64")
+    return word
+
+
+def are_equal(k: Builder, left: String, right: String) -> Expr:
+    same_length, length = k.let(equal(left.length, right.length)), left.length
+    difference, offset = k.cell(const(0, "uint64")), k.cell(0)
+    for size, applies in ((1, length < 8), (8, length >= 8)):
+        # Not a counted loop, which LLVM would prepare for long strings.
+        with k.if_(all_of(same_length, applies)), k.while_(offset.peek() < length):
+            at = k.let(minimum(offset.get(), length - size))
+            difference.set(difference.get() | left.word(at, size) ^ right.word(at, size))
+            offset.set(select(equal(difference.get(), const(0, "uint64")), at + size, length))
+    return k.let(all_of(same_length, equal(difference.get(), const(0, "uint64"))))

@@ -1,0 +1,1 @@
+"""Models that are one native program, and need nothing of TVM."""

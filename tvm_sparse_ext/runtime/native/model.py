@@ -1,0 +1,88 @@
+"""A model that is one native program."""
+
+import ctypes
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import OUT_OF_MEMORY, Error, InvalidInputError, InvalidModelError
+from .. import artefact as artefacts
+from .. import host
+from ..artefact import Artefact
+from ..inputs.names import flatten, merge
+from ..libraries import library_file
+from ..model import Model
+from . import abi
+from .interpreter import address_of, builtin
+from .plan import make_plan, plain_array
+
+_MOST_THREADS = 2**31
+
+
+_runtimes: dict[bytes, ctypes.CDLL] = {}
+
+
+def _runtime(library: bytes) -> ctypes.CDLL:
+    """Models that came with the same runtime library share it, and so its threads."""
+    if library in _runtimes:
+        return _runtimes[library]
+    try:
+        with library_file(artefacts.C_LIBRARY, library) as path:
+            return _runtimes.setdefault(library, ctypes.CDLL(str(path)))  # one wins a race
+    except OSError as error:
+        raise Error(f"cannot load the model's code through a temporary folder: {error}") from None
+
+
+def _adopt(artefact: Artefact, threads: int) -> Any:
+    """The native entry of a new instance of the model, which is closed with its last user."""
+    runtime = _runtime(artefact.runtime)
+    weights = (abi.Word * len(artefact.weights))(*(x.ctypes.data for x in artefact.weights))
+    model, error = ctypes.c_void_p(), ctypes.c_char_p()
+    code = artefact.library, abi.Word(len(artefact.library))
+    results = ctypes.byref(model), ctypes.byref(error)
+    if status := runtime.tse_adopt(*code, weights, abi.Word(threads), *results):
+        message = (error.value or b"").decode(errors="replace")
+        runtime.tse_free_error(error)
+        raise (InvalidModelError if status == abi.Status.INVALID_MODEL else Error)(message)
+    plan = make_plan(artefact.signature, model.value or 0)
+    plan.kept += [weights, artefact.weights]
+    # Not at exit, when a daemon thread may still be inside a call.
+    weakref.finalize(weights, runtime.tse_close, model).atexit = False
+    return builtin(address_of(runtime.tse_python_entry), plan)
+
+
+def _not_started(_inputs: Any) -> None:
+    """Stands for the entry, and sends the first call the long way."""
+
+
+class NativeModel(Model):
+    def __init__(self, artefact: Artefact, threads: int | None = None) -> None:
+        super().__init__(artefact, threads)
+        self._entry: Any = _not_started
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        if inputs is None:
+            inputs = named
+        elif named:
+            inputs = merge(inputs, named)
+        return self._entry(inputs) or self._call_irregular(inputs)
+
+    def _call_irregular(self, inputs: Any) -> dict[str, Any]:
+        """For what is not a dictionary with just the model's keys."""
+        if self._entry is _not_started or type(inputs) is not dict:
+            self._start()
+            inputs = merge(inputs, {})
+            if (outputs := self._entry(inputs)) is not None:
+                return outputs
+        flat, specs = flatten(self.signature, inputs), self.signature.used_inputs
+        outputs = self._entry({spec.name: flat[spec.name] for spec in specs})
+        if outputs is None:
+            outputs = self._entry({spec.name: plain_array(spec, flat[spec.name]) for spec in specs})
+        if outputs is None:  # it has had no memory to convert a plain array in
+            raise InvalidInputError(OUT_OF_MEMORY)
+        return outputs
+
+    def _start(self) -> None:
+        if self._entry is _not_started:
+            host.check_platform(self._artefact.platform)
+            self._entry = _adopt(self._artefact, min(self._threads or 0, _MOST_THREADS))
