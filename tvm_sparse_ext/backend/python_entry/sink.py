@@ -76,7 +76,7 @@ def finish(c: Code, sink: At[Sink]) -> None:
     items = reserve(c, sink.work, sink.items, 0)
     with c.if_(equal(sink.spec.type, STRING)):
         set_data(c, sink, items)
-        set_text(c, sink, text_room(c, sink, 0), sink.text_size)
+        set_text(c, sink, reserve(c, sink.work, sink.other, 0), sink.text_size)
         c.give(True)
     c.give(take_wide(c, sink, items, sink.count))
 

@@ -4,6 +4,9 @@ A parallel loop is cut into tasks. The caller opens it as the pool's job and sta
 itself; workers that arrive in time take a seat and help. The caller closes the job when no task is
 left, and waits only for the workers that are inside it. So a worker that never got a core costs
 nothing, and a lost wake-up costs only speed.
+
+On a busy machine a worker may lose its core in the middle of a task, for a whole time slice. After
+such a stall callers work alone for a while, which grows if stalls keep coming.
 """
 
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from ctypes import Structure, c_int32, sizeof
 
 from tvm import tirx
 
-from ...ir.scalars import Expr, all_of, any_of, clamp, const, equal, maximum, minimum
+from ...ir.scalars import Expr, all_of, any_of, clamp, const, equal, maximum, minimum, select
 from ...ir.targets import target_architecture
 from ...runtime.native.abi import Word, fields
 from ..code import At, Code, Routine, Variable
@@ -23,6 +26,8 @@ from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Workspace
 _OPEN, _AWAITED, _INSIDE = 1, 2, 4
 _TASKS_PER_THREAD, _MOST_TASKS = 4, 64
 _SPIN_NANOSECONDS = 200_000  # about the longest serial stretch between two loops of one model
+_STALL_NANOSECONDS = 1_500_000
+_SHORTEST_REST, _LONGEST_REST, _CALM_JOBS = 4_000_000, 1_000_000_000, 256
 _WORKER_BYTES = 1 << 22
 _MONOTONIC, _SET_MASK = 1, 2
 _Semaphore = Word * 8
@@ -32,7 +37,8 @@ _LINE = 8  # words that threads write apart from each other lie in cache lines o
 class _Pool(Structure):
     _fields_ = [
         *fields(calls=Word * _LINE),
-        *fields("is_taken", "workers", "sleepers", _rest=Word * (_LINE - 3)),
+        *fields("is_taken", "workers", "sleepers", "rest", "rest_end", "stalled_job"),
+        *fields("callers_core", "_unused"),
         *fields("jobs", "state", "seats", "function", "closure", "threads", "rounds", "failed"),
         *fields(wake=_Semaphore, done=_Semaphore, taken=Word * (_LINE * MOST_THREADS)),
     ]
@@ -120,11 +126,28 @@ def _visit_job(c: Code) -> None:
     c.give(has_seat)
 
 
+def _own_core(c: Code) -> Expr:
+    return c.invoke("sched_getcpu", result="int32")
+
+
+@Routine
+def _move_off(c: Code, core: Expr) -> None:
+    """Gives this thread the process's cores, and first moves it off one unless that is -1. Linux
+    may wake a thread on its waker's core although another is idle, as in a virtual machine."""
+    mask, is_known = process_affinity(c)
+    c.give_unless(is_known)
+    with c.if_(all_of(core >= 0, core < 8 * sizeof(CpuSet))):
+        allowed = mask[core >> 6]
+        mask[core >> 6] = allowed & ~(const(1) << (core & 63))
+        c.invoke("sched_setaffinity", 0, sizeof(CpuSet), mask)
+        mask[core >> 6] = allowed
+    c.invoke("sched_setaffinity", 0, sizeof(CpuSet), mask)
+
+
 @Routine
 def worker(c: Code, work: At[Workspace]) -> None:
-    pool, (mask, is_known) = c.variable(POOL), process_affinity(c)
-    with c.if_(is_known):
-        c.invoke("sched_setaffinity", 0, sizeof(CpuSet), mask)
+    pool = c.variable(POOL)
+    _move_off(c, -1)  # the thread that has started it may be pinned
     c.invoke("pthread_setname_np", c.invoke("pthread_self"), "tvm-sparse")
     c.variable(CURRENT)[0] = work
     with c.repeat():
@@ -133,14 +156,20 @@ def worker(c: Code, work: At[Workspace]) -> None:
         def has_news() -> Expr:
             return ~equal(c.atomic_read(pool.field("jobs")), seen)
 
-        _visit_job(c)
+        def is_in_the_way() -> Expr:
+            return equal(_own_core(c), c.atomic_read(pool.field("callers_core")))
+
+        with c.if_(is_in_the_way()):
+            _move_off(c, _own_core(c))
+        with c.unless(is_in_the_way()):
+            _visit_job(c)
         work.scratch_depth = 0
         with c.if_(work.held_bytes > _WORKER_BYTES):
             release_all(c, work)
-        _spin(c, has_news)
+        _spin(c, lambda: any_of(has_news(), is_in_the_way()))
         # A worker that only ever finds jobs full is one too many.
         is_spare = c.atomic_read(pool.field("seats")) > c.atomic_read(pool.field("threads"))
-        with c.if_(any_of(~has_news(), is_spare)):
+        with c.if_(any_of(~has_news(), is_spare, is_in_the_way())):
             c.atomic("add", pool.field("sleepers"), 1)
             _sleep(c, pool.field("wake"))
 
@@ -191,10 +220,25 @@ def _call_workers(c: Code, wanted: Expr) -> None:
 
 
 @Routine
+def _await_workers(c: Code, finish: Expr) -> None:
+    """A wait is a stall if it costs more than the workers can have saved this call."""
+    pool = c.variable(POOL)
+    _spin(c, lambda: equal(c.atomic_read(pool.field("state")), 0))
+    c.give_unless(c.atomic("add", pool.field("state"), _AWAITED))
+    _sleep(c, pool.field("done"))  # which leaves this core to a worker that has lost its own
+    now = _now(c)
+    with c.if_(now - finish > maximum(current(c).shared_time, _STALL_NANOSECONDS)):
+        longer = clamp(8 * pool.rest, _SHORTEST_REST, _LONGEST_REST)
+        pool.rest = select(pool.jobs - pool.stalled_job < _CALM_JOBS, longer, _SHORTEST_REST)
+        pool.stalled_job = pool.jobs
+        c.atomic_write(pool.field("rest_end"), now + pool.rest)
+
+
+@Routine
 def launch(c: Code, function: Expr, closure: Expr) -> None:
     """`TVMBackendParallelLaunch`. While another call has the pool, the caller works alone."""
-    pool, threads = c.variable(POOL), thread_count(c)
-    is_alone = c.cell(threads < 2)
+    pool, threads, start = c.variable(POOL), thread_count(c), _now(c)
+    is_alone = c.cell(any_of(threads < 2, start < c.atomic_read(pool.field("rest_end"))))
     with c.unless(is_alone.get()):
         is_alone.set(~c.swap_if_equal(pool.field("is_taken"), 0, 1))
     with c.if_(is_alone.get()):
@@ -203,17 +247,17 @@ def launch(c: Code, function: Expr, closure: Expr) -> None:
     pool.rounds = clamp(tirx.truncdiv(const(_MOST_TASKS), threads), 1, _TASKS_PER_THREAD)
     c.atomic_write(pool.field("threads"), threads)
     c.atomic_write(pool.field("seats"), 1)
+    c.atomic_write(pool.field("callers_core"), maximum(_own_core(c), 0))
     with c.loop(0, threads) as seat:
         pool.taken[_LINE * seat] = 0
     c.atomic_write(pool.field("state"), _OPEN)
     c.atomic_write(pool.field("jobs"), pool.jobs + 1)
     _call_workers(c, threads - 1)
     _work_on_job(c, 0)
+    work, finish = current(c), _now(c)
+    work.shared_time += finish - start
     with c.if_(c.atomic("sub", pool.field("state"), _OPEN) > _OPEN):
-        _spin(c, lambda: equal(c.atomic_read(pool.field("state")), 0))
-        # Asleep, the caller leaves its core to a worker that has lost its own.
-        with c.if_(c.atomic("add", pool.field("state"), _AWAITED)):
-            _sleep(c, pool.field("done"))
+        _await_workers(c, finish)
     failed = pool.failed
     c.atomic_write(pool.field("is_taken"), 0)
     c.give(0 - failed)

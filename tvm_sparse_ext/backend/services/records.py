@@ -18,7 +18,7 @@ class Workspace(Structure):
 
     _fields_ = [
         *fields("slot_count", "held_bytes", "lease", slots=POINTER(Slot), frame=Words),
-        *fields("scratch_depth", "threads", "cores", "status", "message"),
+        *fields("scratch_depth", "threads", "cores", "shared_time", "status", "message"),
     ]
 
 
