@@ -114,8 +114,8 @@ def test_vector_width_comes_from_the_target(target, instruction):
 
 
 def test_no_python_callback_reaches_an_executable(mod):
-    for pipeline in ("default", "tvm_sparse"):
-        text = relax.build(mod, "llvm", relax_pipeline=pipeline).as_text()
+    for name in ("default", "tvm_sparse"):
+        text = relax.build(mod, "llvm", relax_pipeline=name).as_text()
         assert "vm.builtin" in text and "relax.run" not in text and "py_func" not in text
 
 

@@ -14,13 +14,18 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
+from ..ir.functions import kernel_with_body, never_inlined
 from ..ir.scalars import Expr
 from ..ir.targets import target_architecture
 from ..kernels.language.float_mode import flushing_in_workers
 from .program.kernels import THREAD_COUNT, Kernel
 
-NEEDLESS_PASSES = ["s_tir.CompactBufferAllocation", "s_tir.HoistIfThenElse"]
-"""These do nothing for scheduled kernels, and take most of the time on those with many branches."""
+NEEDLESS_PASSES = [
+    *("s_tir.CompactBufferAllocation", "s_tir.HoistIfThenElse", "s_tir.InjectPermutedLayout"),
+    *("s_tir.RenormalizeSplitPattern", "s_tir.StmtSimplify"),
+    *("tirx.CommonSubexprElim", "tirx.RemoveNoOp"),
+]
+"""These take most of the time, and do nothing for scheduled kernels that LLVM or nvcc does not."""
 
 THREADS = "tse_threads"
 """What a native library's kernels call instead of `THREAD_COUNT`."""
@@ -45,8 +50,11 @@ def lower_kernels(kernels: Sequence[Kernel], target: Target, is_native: bool) ->
         body = flushing_in_workers(kernel.function.body, target_architecture(target))
         if is_native and kernel.counts_threads:
             body = tvm_ffi.structural_map(body, (tvm.ir.Call, without_tvm))
+        function = kernel.function.with_body(body)
+        if not is_native:  # where it is in one module with its caller
+            function = kernel_with_body(function, never_inlined(f"kernel.{kernel.name}", body))
         attributes = {"global_symbol": kernel.symbol, "calling_conv": _PLAIN_CONVENTION}
-        mod[kernel.symbol] = kernel.function.with_body(body).with_attrs(attributes)
+        mod[kernel.symbol] = function.with_attrs(attributes)
     with target, tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
         passes, finalize, _ = tirx.get_tir_pipeline("s_tir")
         mod = finalize()(passes(_bound(mod, target)))
@@ -74,20 +82,24 @@ def _parsed(text: str) -> Any:
         return tvm.get_global_func("ffi.Module.load_from_file.ll")(os.fspath(path), "ll")
 
 
+def _without_debugging(module: Any) -> str:
+    """Its LLVM IR. TVM's debugging information says nothing, and slows the code generator."""
+    return re.sub(r",? !dbg !\d+|^ *#dbg_.*\n", "", module.inspect_source("ll"), flags=re.MULTILINE)
+
+
 def kernel_code(kernel: Kernel, target: Target) -> bytes:
-    module = llvm_module(lower_kernels([kernel], target, is_native=True), target)
-    text = module.inspect_source("ll")
+    text = _without_debugging(llvm_module(lower_kernels([kernel], target, is_native=True), target))
     # TVM leaves the bodies of parallel loops without symbols, and they are what a profile is about.
-    named, count = re.subn(
-        r"define private (.*@__tvm_parallel_lambda)", r"define internal \1", text
+    text = re.sub(r"define private (.*@__tvm_parallel_lambda)", r"define internal \1", text)
+    return object_code(
+        _parsed(text.replace("@__tvm_parallel_lambda", f"@kernel.{kernel.name}.parallel"))
     )
-    if count:
-        module = _parsed(named.replace("@__tvm_parallel_lambda", f"@{kernel.name}.parallel"))
-    return object_code(module)
 
 
 def routine_code(mod: tvm.IRModule, target: Target) -> bytes:
-    return object_code(llvm_module(lower_routines(mod, target), target))
+    return object_code(
+        _parsed(_without_debugging(llvm_module(lower_routines(mod, target), target)))
+    )
 
 
 @functools.cache

@@ -9,28 +9,32 @@ from ..ir.values import fields
 from ..kernels.dense import arithmetic as dense
 from ..limits import DEFAULT_MEMORY_LIMIT
 from ..op.kernel_calls import call_kernel, scheduled_later
+from ..transform.rewriting import in_one_block
 from .whole_program import WholeProgram
 
 NAME = op.PIPELINE
 
 
+def _simplifying_passes() -> list[tvm.transform.Pass]:
+    return [transform.MergeShards(), transform.SimplifySparse(), transform.FoldConstants()]
+
+
 def simplify() -> tvm.transform.Pass:
     """The passes that bring lookups into the form that `FuseLookups` knows."""
-    passes = [transform.MergeShards(), transform.SimplifySparse(), transform.FoldConstants()]
-    return tvm.transform.Sequential(passes, name="tvm_sparse.simplify")
+    return in_one_block(_simplifying_passes(), "tvm_sparse.simplify")
 
 
 def optimize() -> tvm.transform.Pass:
     """The passes on operators. Constants are still part of the module after these."""
     passes = [
-        simplify(),
+        *_simplifying_passes(),
         transform.FuseOneHot(),
         transform.FuseLookups(),
         transform.GroupLookups(),
         transform.PackMatmuls(),
         transform.FoldConstants(),
     ]
-    return tvm.transform.Sequential(passes, name="tvm_sparse.optimize")
+    return in_one_block(passes, "tvm_sparse.optimize")
 
 
 @tvm.transform.module_pass(opt_level=0, name="Legalize")
@@ -39,8 +43,7 @@ def _legalize(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     kept = ["relax.reshape", "relax.sparse.after"]
     passes = [
         stock.LegalizeOps({"relax.concat": _concat}, [*kept, "relax.sparse.check_sizes"]),
-        transform.ForwardAliases(),
-        transform.MergeChecks(),
+        in_one_block([transform.ForwardAliases(), transform.MergeChecks()], "tvm_sparse.tidy"),
         stock.LegalizeOps(skip_ops=kept),
     ]
     with scheduled_later():

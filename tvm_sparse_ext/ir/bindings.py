@@ -8,21 +8,37 @@ from tvm import relax
 
 from .scalars import Expr, nodes_in
 
+_member = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+
 
 def variables_in(value: Expr) -> list[Expr]:
     """The Relax variables that a binding's value reads, once for each time that it does."""
-    if isinstance(value, tvm.ir.Var):
-        return [] if tvm.ir.is_prim_expr(value) else [value]
-    if isinstance(value, relax.Call | relax.Tuple):
-        operands = [value.op, *value.args] if isinstance(value, relax.Call) else value.fields
-        return [variable for operand in operands for variable in variables_in(operand)]
-    if isinstance(value, relax.TupleGetItem):
-        return variables_in(value.tuple_value)
-    return (
-        [x for x in relax.analysis.free_vars(value) if not tvm.ir.is_prim_expr(x)]
-        if isinstance(value, relax.If | relax.Function)
-        else []
-    )
+    found: list[Expr] = []
+    _add_variables(value, found)
+    return found
+
+
+def _add_variables(value: Expr, found: list[Expr]) -> None:
+    # Every pass spends much of its time here, and `isinstance` is slow on TVM's classes.
+    kind = type(value)
+    if kind is relax.DataflowVar or (kind is relax.Var and not tvm.ir.is_prim_expr(value)):
+        found.append(value)
+    elif kind is relax.Call and not tvm.ir.is_prim_expr(value):
+        _add_variables(value.op, found)
+        for operand in members(value.args):
+            _add_variables(operand, found)
+    elif kind is relax.Tuple:
+        for operand in members(value.fields):
+            _add_variables(operand, found)
+    elif kind is relax.TupleGetItem:
+        _add_variables(value.tuple_value, found)
+    elif kind is relax.If or kind is relax.Function:
+        found += (x for x in relax.analysis.free_vars(value) if not tvm.ir.is_prim_expr(x))
+
+
+def members(array: Sequence[Expr]) -> list[Expr]:
+    """`list(array)`, in a third of the time."""
+    return [_member(array, place) for place in range(len(array))]
 
 
 def bound_value(binding: relax.Binding, variable: Expr, value: Expr) -> relax.Binding:

@@ -24,12 +24,9 @@ def kernel_function(
     return kernel_with_body(function, body)
 
 
-def subroutine(name: str, parameters: Sequence[Expr], body: tirx.Stmt) -> tirx.PrimFunc:
-    """A function for a program to call. It gives 0, or -1 once it has raised."""
-    # TVM marks each buffer as other memory than the rest, so it is unsafe to inline a kernel. The
-    # scope keeps LLVM from that, and is the name that a profiler shows.
-    scoped = tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(name), body)
-    return kernel_function(parameters, scoped, tvm.ir.PrimType("int32"))
+def never_inlined(name: str, body: tirx.Stmt) -> tirx.Stmt:
+    """TVM marks each buffer as other memory than the rest, so it is unsafe to inline a kernel."""
+    return tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(name), body)
 
 
 def pointer_variable(dtype: str) -> Expr:

@@ -11,6 +11,8 @@ from ..ir.values import attributes_of
 from ..op.checks import CHECK_SIZES
 from .rewriting import Block, block_pass, reads
 
+_MOST_CONDITIONS = 64  # in one kernel, since compiling takes more than linear time
+
 
 def MergeChecks() -> tvm.transform.Pass:
     """Moves each `check_sizes` up to where its sizes are known, and merges those that meet.
@@ -48,7 +50,8 @@ def _merge(block: Block) -> None:
             if not CHECK_SIZES.matches(binding.value):
                 block.carry(binding)
         if checks:
-            token = block.emit(_combined([binding.value for binding in checks]))
+            tokens = list(map(block.emit, _combined([binding.value for binding in checks])))
+            token = block.emit(op.after(*tokens)) if len(tokens) > 1 else tokens[0]
             for binding in checks:
                 block.rebind(binding.var, token)
         if stage < len(work):
@@ -64,7 +67,7 @@ def _cannot_fail(block: Block, binding: relax.Binding, names: list[Expr]) -> boo
     )
 
 
-def _combined(calls: list[relax.Call]) -> relax.Call:
+def _combined(calls: list[relax.Call]) -> list[relax.Call]:
     distinct: dict[int, list[Expr]] = {}
     kept = []
     for call in calls:
@@ -74,4 +77,7 @@ def _combined(calls: list[relax.Call]) -> relax.Call:
             if not any(tvm_ffi.structural_equal(condition, other) for other in alike):
                 alike.append(condition)
                 kept.append((condition, list(numbers.fields), texts))
-    return op.check_sizes(*map(list, zip(*kept, strict=True)))
+    groups = (
+        kept[start : start + _MOST_CONDITIONS] for start in range(0, len(kept), _MOST_CONDITIONS)
+    )
+    return [op.check_sizes(*map(list, zip(*group, strict=True))) for group in groups]

@@ -19,6 +19,8 @@ from ..op.definition import Operator
 Rule = Callable[["Block", Expr], Expr | None]
 """Given a binding's value, gives an equal one of the same shape, or None to leave it."""
 
+_STAYS_JOINED = "tse.stays_joined"
+
 
 class Declined(Exception):
     """Raised by a rule that found its pattern but cannot use it, for a reason worth telling."""
@@ -45,6 +47,7 @@ class Block:
         self._uses: Counter[Expr] | None = None
         self.emitted: list[relax.Binding] = []
         self._kept: list[Expr] = []
+        self._reads: dict[relax.Binding, set[Expr]] = {}
         self._bb = relax.BlockBuilder()
         #: Why a rule declined, by the node that it was looking at.
         self.declined: dict[str, str] = {}
@@ -187,7 +190,9 @@ class Block:
         ):
             if not isinstance(binding.var, relax.DataflowVar) or needed.intersection(names):
                 live.append(binding)
-                needed.update(reads(binding))
+                if binding not in self._reads:
+                    self._reads[binding] = set(reads(binding))
+                needed |= self._reads[binding]
         return live[::-1]
 
 
@@ -207,7 +212,8 @@ def reads(binding: relax.Binding) -> list[Expr]:
 
 
 def rewrite_blocks(function: relax.Function, rewrite: Callable[[Block], Any]) -> relax.Function:
-    function = join_blocks(function)
+    stays_joined = _STAYS_JOINED in function.attrs and len(function.body.blocks) == 1
+    function = function if stays_joined else join_blocks(function)
     blocks = list(function.body.blocks)
     named = symbols_in([parameter.ty for parameter in function.params])
     for place, old in enumerate(blocks):
@@ -218,8 +224,10 @@ def rewrite_blocks(function: relax.Function, rewrite: Callable[[Block], Any]) ->
             )
             rewrite(block)
             blocks[place] = relax.DataflowBlock(block.bindings)
-        named = [*named, *symbols_in([binding.var.ty for binding in blocks[place].bindings])]
-    return split_blocks(with_blocks(function, blocks))
+        if place + 1 < len(blocks):
+            named = [*named, *symbols_in([binding.var.ty for binding in blocks[place].bindings])]
+    function = with_blocks(function, blocks)
+    return function if stays_joined else split_blocks(function)
 
 
 def block_pass(name: str, rewrite: Callable[[Block], Any]) -> tvm.transform.Pass:
@@ -229,3 +237,18 @@ def block_pass(name: str, rewrite: Callable[[Block], Any]) -> tvm.transform.Pass
         return rewrite_blocks(function, rewrite)
 
     return relax.transform.function_pass(transform, opt_level=0, name=name)
+
+
+def in_one_block(passes: Sequence[tvm.transform.Pass], name: str) -> tvm.transform.Pass:
+    """Block passes in turn. Each alone joins a function's blocks and splits them again, which takes
+    longer than most rewrites do, so here that happens once for all."""
+
+    def join(function: relax.Function, _mod: tvm.IRModule, _context: Any) -> relax.Function:
+        return join_blocks(function).with_attr(_STAYS_JOINED, True)
+
+    def split(function: relax.Function, _mod: tvm.IRModule, _context: Any) -> relax.Function:
+        return split_blocks(function.without_attr(_STAYS_JOINED))
+
+    first = relax.transform.function_pass(join, opt_level=0, name="JoinBlocks")
+    last = relax.transform.function_pass(split, opt_level=0, name="SplitBlocks")
+    return tvm.transform.Sequential([first, *passes, last], name=name)

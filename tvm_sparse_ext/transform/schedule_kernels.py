@@ -3,6 +3,7 @@
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ..ir.workarounds import without_alignment
@@ -26,7 +27,15 @@ def ScheduleKernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.P
     Every kernel also stops assuming that its operands are aligned, which NumPy's are not.
     """
 
-    def transform(function: tirx.PrimFunc, _mod: tvm.IRModule, _context: Any) -> tirx.PrimFunc:
-        return reschedule(without_alignment(function), memory_limit)
+    def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        # The layers of a long model fuse into many equal kernels, which then share one schedule.
+        done: dict[tvm_ffi.StructuralKey, tirx.PrimFunc] = {}
+        mod = mod.clone()
+        for name, function in mod.functions_items():
+            if isinstance(function, tirx.PrimFunc):
+                if (key := tvm_ffi.StructuralKey(function)) not in done:
+                    done[key] = reschedule(without_alignment(function), memory_limit)
+                mod[name] = done[key]
+        return mod
 
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="ScheduleKernels")
+    return tvm.transform.module_pass(transform, opt_level=0, name="ScheduleKernels")

@@ -2,19 +2,20 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...ir.functions import pointer_variable, subroutine
+from ...ir.functions import kernel_function, pointer_variable
 from ...ir.scalars import (
     Dim,
     Expr,
     as_expr,
     dtype_of,
     is_float,
+    loads_in,
     nodes_in,
     same,
     static,
@@ -48,7 +49,7 @@ class Kernel:
         if "_packed" in text or "ir.GlobalVar" in text:
             _require_no_calls(name, source)
         self.digest = hashlib.sha256(text.encode()).hexdigest()
-        self.symbol = f"tse.{self.name}.{self.digest[:16]}"
+        self.symbol = f"kernel.{self.name}.{self.digest[:16]}"
 
     def accepts(self, operands: Sequence[tuple[str, int | None]]) -> bool:
         """Given the dtype and rank of each operand and result. A scalar has no rank."""
@@ -85,15 +86,39 @@ class Kernel:
         table = pointer_variable("uint64")
         if self.takes_table:
             words = k.view(table, [len(arguments)], "uint64")
-            for place, argument in enumerate(arguments):
-                k.emit(tirx.Bind(argument, _from_word(words[place], argument)))
+            values = [_from_word(words[place], x) for place, x in enumerate(arguments)]
+            for argument, value in zip(arguments, values, strict=True):
+                k.emit(tirx.Bind(argument, value))
+            names = [*self._parameters, *self._size_places]
+            body = _reading_late(body, dict(zip(names, values, strict=True)))
         for parameter, pointer in zip(self._parameters, arguments, strict=False):
             if tirx.is_buffer_var(parameter):
                 buffers[parameter] = tensor_buffer(parameter.shape, str(parameter.dtype), "tensor")
                 k.emit(tirx.DeclBuffer(buffers[parameter], data=pointer))
         k.emit(substitute(body, buffers))
-        name = f"{self.name}.kernel"  # a bare `log` would hide that of libm
-        return subroutine(name, [table] if self.takes_table else arguments, k.finish())
+        parameters = [table] if self.takes_table else arguments
+        return kernel_function(parameters, k.finish(), tvm.ir.PrimType("int32"))
+
+
+def _reading_late(body: tirx.Stmt, values: Mapping[Expr, Expr]) -> tirx.Stmt:
+    """Statements that only copy sizes and addresses read them from the table there and then.
+    LLVM takes quadratic time to find registers for thousands that are all read at the start."""
+    sizes = {name: value for name, value in values.items() if tvm.ir.is_prim_var(name)}
+
+    def store(statement: tirx.BufferStore) -> tirx.Stmt:
+        if loads_in(statement.value):
+            return statement
+        return tirx.BufferStore(
+            statement.buffer, substitute(statement.value, sizes), statement.indices
+        )
+
+    def address(call: Expr) -> Expr:
+        return values.get(call.args[0], call) if call.op.name == "tirx.buffer_data" else call
+
+    def evaluate(statement: tirx.Evaluate) -> tirx.Stmt:
+        return tvm_ffi.structural_map(statement, (tvm.ir.Call, address))
+
+    return tvm_ffi.structural_map(body, [(tirx.BufferStore, store), (tirx.Evaluate, evaluate)])
 
 
 def _from_word(word: Expr, argument: Expr) -> Expr:

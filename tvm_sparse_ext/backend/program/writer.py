@@ -236,8 +236,8 @@ class _Writer:
 
     def _call_kernel(self, call: relax.Call, scope: Scope, is_result: bool) -> Any:
         name, is_tuple = call.args[0], isinstance(call.ty, tvm.ir.TupleType)
-        if name not in self.kernels:
-            self.kernels[name] = Kernel(name.name_hint, self._mod[name])
+        if (source := self._mod[name]) not in self.kernels:
+            self.kernels[source] = Kernel(name.name_hint, source)
         operands = [self._operand(x, scope) for x in call.args[1].fields]
         operands = [x if isinstance(x, Tensor) else as_expr(x) for x in operands]
         results = [
@@ -253,9 +253,9 @@ class _Writer:
             for x in [*operands, *results]
             if not isinstance(x, list)
         ]
-        if not self.kernels[name].accepts(kinds):
+        if not self.kernels[source].accepts(kinds):
             raise NeedsTheVm(f"the operands of {name.name_hint} are not its parameters")
-        self.steps.call(self.kernels[name], [*operands, *results])
+        self.steps.call(self.kernels[source], [*operands, *results])
         return results if is_tuple else results[0]
 
     def _name_sizes(self, value: Any, ty: Any, scope: Scope) -> None:

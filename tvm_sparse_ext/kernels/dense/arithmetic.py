@@ -39,6 +39,9 @@ COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
+_MOST_UNROLLED = 8  # more parts of one width share their code, through a table
+
+
 def identity(combiner: str, dtype: str) -> Expr:
     """The result of combining no elements."""
     combiner = combiner.removeprefix("latest_")
@@ -127,11 +130,29 @@ def concat(parts: Sequence[te.Tensor], axis: int) -> te.Tensor:
     rows = product(shape[:axis])
 
     def body(k: Primitives, *buffers: Buffer) -> None:
-        out, offset = k.flat(buffers[-1], [rows, product(shape[axis:])]), const(0)
+        out = k.flat(buffers[-1], [rows, product(shape[axis:])])
+
+        def copy(source: Buffer, offset: Dim) -> None:
+            k.map(source.shape, lambda r, c: k.store(out, [r, offset + c], source[r, c]))
+
+        # The parts of each static width, and where they go.
+        alike: dict[int | None, list[tuple[Buffer, Expr]]] = {}
+        offset = const(0)
         for part in buffers[:-1]:
             width = product(part.shape[axis:])
-            source = k.flat(part, [rows, width])
-            k.map([rows, width], lambda r, c, s=source, o=offset: k.store(out, [r, o + c], s[r, c]))
+            alike.setdefault(static(width), []).append((part, offset))
             offset = k.let(offset + width)
+        for width, group in alike.items():
+            if width is None or len(group) <= _MOST_UNROLLED or on_gpu():
+                for part, offset in group:
+                    copy(k.flat(part, [rows, product(part.shape[axis:])]), offset)
+                continue
+            table = k.stack([len(group), 2], "int64")
+            for number, (part, offset) in enumerate(group):
+                k.store(table, [number, 0], k.address(part.data).astype("int64"))
+                k.store(table, [number, 1], offset)
+            with k.loop(0, len(group)) as number:
+                address = k.let(table[number, 0]).astype("uint64")
+                copy(k.view(address, [rows, width], str(out.dtype)), k.let(table[number, 1]))
 
     return opaque("concat", parts, [(shape, str(parts[0].dtype))], body)[0]

@@ -73,47 +73,31 @@ class _Writer:
         self.k, self.stages, self.parameters = k, stages, parameters
         self.inlined: dict[Buffer, Stage] = {}
         self.storage: dict[Buffer, Buffer] = {}
+        self._inputs = {stage: {x.source for x in loads_in(stage.value)} for stage in stages}
+        #: For each inlined stage, the stored stages that it is computed in.
+        self._hosts: dict[Stage, set[Stage]] = {}
         for stage in reversed(stages):
-            if (
-                stage.output not in parameters
-                and not stage.steps
-                and self._is_cheap_to_inline(stage)
-            ):
-                self.inlined[stage.output] = stage
+            if stage.output not in parameters and not stage.steps:
+                self._inline_if_cheap(stage)
+        self._costs: dict[Stage, int] = {}
+        for stage in stages:
+            inlined = (self.inlined[x] for x in self._inputs[stage] if x in self.inlined)
+            own = 1 + 2 * len(_calls(stage.value))
+            self._costs[stage] = min(own + sum(self._costs[s] - 1 for s in inlined), 16)
 
-    def _final_readers(self, stage: Stage) -> list[tuple[Stage, Stage]]:
-        """Each stage that reads this one, with the stored stage that it is computed in."""
-        readers = [
-            s
-            for s in self.stages
-            if s is not stage and any(x.source.same_as(stage.output) for x in loads_in(s.value))
-        ]
-        return [
-            (reader, final)
-            for reader in readers
-            for final in (
-                {f for _, f in self._final_readers(reader)}
-                if reader.output in self.inlined
-                else [reader]
-            )
-        ]
-
-    def _is_cheap_to_inline(self, stage: Stage) -> bool:
-        readers = self._final_readers(stage)
+    def _inline_if_cheap(self, stage: Stage) -> None:
+        readers = [s for s in self.stages if s is not stage and stage.output in self._inputs[s]]
         # Inlined values are computed ahead of their reader, and a guarded read may be out of range.
-        if any("if_then_else" in _calls(reader.value) for reader, _ in readers):
-            return False
-        finals = {final for _, final in readers}
-        computed_once = len(finals) == 1 and same(finals.pop().size, stage.size)
-        return computed_once or not _calls(stage.value)
+        if any("if_then_else" in _calls(reader.value) for reader in readers):
+            return
+        hosts = {host for reader in readers for host in self._hosts.get(reader, [reader])}
+        computed_once = len(hosts) == 1 and all(same(host.size, stage.size) for host in hosts)
+        if computed_once or not _calls(stage.value):
+            self.inlined[stage.output], self._hosts[stage] = stage, hosts
 
     def _cost(self, stage: Stage) -> int:
         """In element copies, roughly."""
-        inputs = {load.source for load in loads_in(stage.value)}
-        own = 1 + 2 * len(_calls(stage.value))
-        return min(
-            own + sum(self._cost(self.inlined[x]) - 1 for x in inputs if x in self.inlined), 16
-        )
+        return self._costs[stage]
 
     def write(self, memory_limit: int) -> None:
         for stage in self.stages:

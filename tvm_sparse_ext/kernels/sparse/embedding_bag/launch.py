@@ -35,6 +35,8 @@ from .jobs import Field, Kind, kind_of
 from .pooling import reduction_of
 from .repair import regularize
 
+_JOBS_PER_BLOCK = 8
+
 
 def _run(k: Primitives, table: Buffer, kinds: Sequence[Kind]) -> None:
     """`kinds` has one for each job, with equal kinds and equal layouts side by side."""
@@ -123,24 +125,39 @@ def embedding_bags(
     inputs = list({id(x): x for tensors in used for x in tensors if x is not None}.values())
 
     def body(k: Primitives, *buffers: Buffer) -> None:
-        addresses = [k.address(buffer.data).astype("int64") for buffer in buffers]
-        by_tensor = {id(x): address for x, address in zip(inputs, addresses, strict=False)}
+        by_tensor = {id(x): buffer for x, buffer in zip(inputs, buffers, strict=False)}
+
+        def address(buffer: Buffer) -> Expr:
+            return k.address(buffer.data).astype("int64")
+
+        outs = list(map(address, buffers[len(inputs) :]))
         inner_rank = max(kind.layout.inner_rank for kind in kinds if kind.layout)
         table = k.stack([len(order), Field.INNER_SHAPE + max(inner_rank, 1)], "int64")
-        for job, i in enumerate(order):
+
+        def fill(job: int, i: int) -> None:
             (index, column), itemsize = columns[i], tvm.DataType(kinds[i].dtype).itemsize
             bags = outputs[index][0]
             if isinstance(column, Lookup):
-                fields = _lookup_fields(k, column, lambda x: by_tensor[id(x)])
+                fields = _lookup_fields(k, column, lambda x: address(by_tensor[id(x)]))
                 # No bag would look at these entries.
                 unseen = select(equal(bags, 0), 0, fields[Job.ENTRIES]) < column.entries
                 fields[Job.IRREGULAR] = unseen.astype("int64")
             else:
-                fields = {Job.ENTRIES: 0, Job.IRREGULAR: 0, Field.TABLE: by_tensor[id(column)]}
+                fields = {
+                    Job.ENTRIES: 0,
+                    Job.IRREGULAR: 0,
+                    Field.TABLE: address(by_tensor[id(column)]),
+                }
             fields[Job.SEGMENTS], fields[Field.OUT_STRIDE] = bags, widths[index]
-            fields[Field.OUT] = addresses[len(inputs) + index] + offsets[i] * itemsize
+            fields[Field.OUT] = outs[index] + offsets[i] * itemsize
             for field, value in fields.items():
                 k.store(table, [job, int(field)], value)
+
+        for first in range(0, len(order), _JOBS_PER_BLOCK):
+            # Always true. LLVM takes quadratic time on a long run of statements without a branch.
+            with k.if_(first == 0 or negate(equal(address(table), 64 * first))):
+                for job in range(first, min(first + _JOBS_PER_BLOCK, len(order))):
+                    fill(job, order[job])
         _run(k, table, [kinds[i] for i in order])
 
     dtypes = {index: kind.dtype for (index, _), kind in zip(columns, kinds, strict=True)}
