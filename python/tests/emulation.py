@@ -21,7 +21,7 @@ from tvm_sparse_ext.runtime.artefact import Artefact
 from tvm_sparse_ext.runtime.vm.cuda_model import CudaModel
 
 CUDA = targets.resolve("sm_90")
-CPU = tvm.target.Target("llvm")
+CPU = tvm.target.Target({"kind": "llvm", "opt-level": 0})  # LLVM is not what is tested here
 LAUNCH = "test.note_launch"
 trace = types.SimpleNamespace(backwards=False, launches=0)
 

@@ -2,11 +2,9 @@
 knows most about TVM's own pipeline."""
 
 import functools
-import os
 import re
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -71,15 +69,16 @@ def llvm_module(mod: tvm.IRModule, target: Target) -> Any:
 
 
 def object_code(module: Any) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        module.write_to_file(os.fspath(path := Path(folder, "code.o")))
-        return path.read_bytes()
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        module.write_to_file(file.name)
+        return file.read()
 
 
 def _parsed(text: str) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "code.ll")).write_text(text)
-        return tvm.get_global_func("ffi.Module.load_from_file.ll")(os.fspath(path), "ll")
+    with tempfile.NamedTemporaryFile("w", suffix=".ll") as file:
+        file.write(text)
+        file.flush()
+        return tvm.get_global_func("ffi.Module.load_from_file.ll")(file.name, "ll")
 
 
 def _without_debugging(module: Any) -> str:

@@ -66,7 +66,7 @@ def model_units(
 ) -> dict[str, Callable[[], bytes]]:
     """What generates each object of a model's library, by a key that says what that holds."""
     units: dict[str, Callable[[], bytes]] = {
-        kernel.digest: functools.partial(codegen.kernel_code, kernel, target)
+        f"{kernel.name} {kernel.digest}": functools.partial(codegen.kernel_code, kernel, target)
         for kernel in program.kernels
     }
     steps = module_of(program.functions)

@@ -39,7 +39,8 @@ class Kernel:
 
     def __init__(self, name: str, source: tirx.PrimFunc) -> None:
         _require_plain(name, source)
-        self.name = re.sub(r"\d+$", "", re.sub(r"\W", "_", name, flags=re.ASCII))[:60]
+        # Without the numbers that TVM adds to tell names apart, so that equal kernels meet.
+        self.name = re.sub(r"\d+(?=_|$)", "", re.sub(r"\W", "_", name, flags=re.ASCII))[:60]
         self._parameters = list(source.params)
         self._size_places = _size_places(self._parameters)
         self.takes_table = len(self._parameters) + len(self._size_places) > _MOST_ARGUMENTS
