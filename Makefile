@@ -12,7 +12,7 @@ test: $(VENV)/.dev
 
 # The tests of compiling, saving and calling, with the oldest TensorFlow and NumPy that we support.
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/python -m pytest -q $(addprefix python/tests/test_,keras_model.py runtime.py)
+	.venv-oldest/bin/python -m pytest -q $(addprefix python/tests/test_,keras_model.py runtime.py memory.py)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,6 +30,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_family.py
 	$(BIN)/python scripts/bench_kernels.py
 	$(BIN)/python scripts/bench_scale.py
+	$(BIN)/python scripts/bench_compile.py
 	$(BIN)/python scripts/bench_interfaces.py
 	$(BIN)/python scripts/bench_inputs.py
 	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg

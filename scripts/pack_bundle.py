@@ -137,7 +137,7 @@ class Bundle:
         (site / "apache_tvm.dist-info/RECORD").touch()
         wanted = [
             f"{name}=={importlib.metadata.version(name)}"
-            for name in ("apache-tvm-ffi", "typing_extensions")
+            for name in ("apache-tvm-ffi", "typing_extensions", "xxhash")
         ]
         options = [
             "--quiet",

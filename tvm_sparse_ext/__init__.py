@@ -8,7 +8,7 @@ from .runtime.loading import load
 from .runtime.model import Model
 
 if TYPE_CHECKING:
-    from . import op, transform
+    from . import extend, kernels, op, transform
     from .api import compile
     from .frontend.importers import from_tensorflow, from_tflite
 
@@ -20,8 +20,10 @@ __all__ = [
     "Model",
     "UnsupportedOpError",
     "compile",
+    "extend",
     "from_tensorflow",
     "from_tflite",
+    "kernels",
     "load",
     "op",
     "transform",

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 from .backend import targets
-from .backend.build import build
+from .backend.build import Show, build
 from .errors import InvalidModelError
 from .frontend.importers import from_tensorflow, from_tflite, is_tflite_source
 from .frontend.interface import tensor_spec
@@ -24,6 +24,7 @@ def compile(
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     threads: int | None = None,
     progress: Callable[[str], None] = lambda stage: None,
+    show: Show | None = None,
     **importer_options: Any,
 ) -> Model:
     """Compiles a TensorFlow model, a TFLite model or an IRModule with the tuned pipeline.
@@ -31,13 +32,13 @@ def compile(
     `"llvm"` is this machine's CPU with its vector instructions, and `"cuda"` its GPU. A GPU
     architecture such as `"sm_90"`, or a full TVM target, cross-compiles.
     The model refuses inputs that need a tensor of more than `memory_limit` bytes.
-    `threads` is as for `load`. `progress` is called with the name of each stage. Other options go
-    to the importer.
+    `threads` is as for `load`. `progress` is called with the name of each stage, and `show` with
+    that of each phase and the module after it. Other options go to the importer.
     """
     resolved = targets.resolve(target)
     progress("importing")
     mod = import_model(source, **importer_options)
-    return model_of(build(mod, signature_of(mod), resolved, memory_limit, progress), threads)
+    return model_of(build(mod, signature_of(mod), resolved, memory_limit, progress, show), threads)
 
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:

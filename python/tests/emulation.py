@@ -119,8 +119,7 @@ class EmulatedModel(CudaModel):
 
 
 def lowered_for_cuda(mod):
-    with CUDA:
-        return build.lower_for_vm(pipeline.optimize()(mod), api.signature_of(mod), CUDA)
+    return build.lower_for_vm(pipeline.optimize(CUDA)(mod), api.signature_of(mod), CUDA)
 
 
 def emulated_model(source, **options):

@@ -1,6 +1,11 @@
 """Compiles a model in one of the ways that users do, and compares it with TensorFlow."""
 
+import json
 import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
 
 import emulation
 import numpy as np
@@ -114,6 +119,27 @@ def forked_exit_code(function, *arguments):
     child.start()
     child.join(60)
     return child.exitcode
+
+
+def run_script(saved, *parts, launcher=(), **environment):
+    """In a fresh process, with `model` loaded."""
+    prelude = f"import os, numpy as np, tvm_sparse_ext as tse; model = tse.load({str(saved)!r})"
+    return subprocess.run(
+        [*launcher, sys.executable, "-c", "\n".join([prelude, *map(textwrap.dedent, parts)])],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def edit_manifest(change):
+    def edit(folder):
+        manifest = json.loads((folder / "manifest.json").read_text())
+        change(manifest)
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+
+    return edit
 
 
 def trace(function, *specs):

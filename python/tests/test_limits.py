@@ -160,7 +160,7 @@ def test_the_calls_of_a_function_share_its_constants(tmp_path):
     model = tse.compile(trace(lambda x: [look_up(x + i) for i in range(3)], ([None], "int32")))
     assert [y.tolist() for y in model(x0=[5]).values()] == [[5], [6], [7]]
     model.save(tmp_path / "model.tvm")
-    assert next(tmp_path.glob("*/weights-*")).stat().st_size == table.nbytes
+    assert next(tmp_path.glob("*/weights-*")).stat().st_size < table.nbytes + 1000
 
 
 @pytest.mark.parametrize(

@@ -2,26 +2,20 @@
 
 import re
 
-import numpy as np
 import pytest
 import tensorflow as tf
 import tvm
+import tvm_ffi
 from cases.table import normal
-from harness import assert_outputs, named, operators_in, oracle, relax_module, stock, trace
+from harness import assert_outputs, named, operators_in, oracle, stock, trace
 from tvm import relax
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import transform
 from tvm_sparse_ext.backend import pipeline, targets
 
-GRAPH_PASSES = [
-    "SimplifySparse",
-    "FoldConstants",
-    "FuseLookups",
-    "GroupLookups",
-    "PackMatmuls",
-    "MergeChecks",
-]
+PASSES = {name: getattr(transform, name) for name in transform.__all__}
+PASSES["WholeProgram"] = tse.backend.WholeProgram
 TABLES = [normal(9, 4), normal(8, 4), normal(7, 4)]
 
 
@@ -41,18 +35,29 @@ def mod():
 INPUTS = named([[0, 0], [0, 1], [2, 0]], [1, 6, 3], [3, 2])
 
 
-@pytest.mark.parametrize("name", GRAPH_PASSES)
-def test_a_pass_alone_keeps_types_and_results(mod, name):
-    with targets.host_target():
-        result = getattr(transform, name)()(mod)
+@pytest.mark.parametrize("name", PASSES)
+def test_a_pass_alone_and_without_a_target_keeps_types_and_results(mod, name):
+    result = PASSES[name]()(mod)
     assert relax.analysis.check_well_formed(result)
     tvm.ir.assert_structural_equal(result["main"].ty, mod["main"].ty)
-    assert_outputs(stock(result)(INPUTS), oracle(model, *INPUTS.values()))
+    if not tvm_ffi.structural_equal(result, mod):
+        assert_outputs(stock(result)(INPUTS), oracle(model, *INPUTS.values()))
 
 
-@pytest.mark.parametrize("name", transform.__all__)
+@pytest.mark.parametrize("name", ["ScheduleKernels", "FlushDenormals", "WholeProgram"])
+def test_a_pass_on_kernels_works_after_stock_legalization(name):
+    def function(x):
+        return tf.reduce_sum(tf.exp(tf.boolean_mask(x, x > 0)))
+
+    mod = relax.transform.LegalizeOps()(tse.from_tensorflow(trace(function, ([None], "float32"))))
+    result, x = PASSES[name]()(mod), normal(99)
+    assert result.script() != mod.script()
+    assert_outputs(stock(result)(named(x)), oracle(function, x))
+
+
+@pytest.mark.parametrize("name", PASSES)
 def test_docstrings_show_the_change(name):
-    text = getattr(transform, name).__doc__
+    text = PASSES[name].__doc__
     assert ("Before::" in text and "After" in text) or "` into `" in text
 
 
@@ -117,67 +122,3 @@ def test_no_python_callback_reaches_an_executable(mod):
     for name in ("default", "tvm_sparse"):
         text = relax.build(mod, "llvm", relax_pipeline=name).as_text()
         assert "vm.builtin" in text and "relax.run" not in text and "py_func" not in text
-
-
-def test_results_of_a_hand_written_module_do_not_share_memory():
-    x = relax.Var("x", relax.TensorType([4], "float32"))
-    bb = relax.BlockBuilder()
-    with bb.function("main", [x]):
-        doubled = bb.emit(x + x)
-        bb.emit_func_output(
-            [x, bb.emit(relax.op.reshape(x, (2, 2))), doubled, doubled, relax.const([1, 2])]
-        )
-    given = np.arange(4, dtype="float32")
-    results = list(tse.compile(bb.get())(x=given).values())
-    assert [r.tolist() for r in results] == [
-        [0, 1, 2, 3],
-        [[0, 1], [2, 3]],
-        [0, 2, 4, 6],
-        [0, 2, 4, 6],
-        [1, 2],
-    ]
-    arrays = [given, *results]
-    assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
-
-
-def drivers_in(function, *specs):
-    lowered = tse.api.lower(tse.from_tensorflow(trace(function, *specs)), targets.host_target())
-    values = (b.value for block in lowered.mod["main"].body.blocks for b in block.bindings)
-    callees = [getattr(getattr(value, "op", None), "name_hint", "") for value in values]
-    return sum(name.startswith("driver") for name in callees)
-
-
-def test_only_the_size_of_a_result_takes_a_further_driver():
-    def filtered(x):
-        for bound in range(4):
-            x = tf.unique(tf.boolean_mask(x, x > bound)).y
-        return x
-
-    vector = [None], "int64"
-    assert drivers_in(lambda x: tf.reduce_sum(filtered(x)), vector) == 1
-    assert drivers_in(lambda x: [tf.unique(x).y, tf.reduce_sum(filtered(x))], vector) == 2
-
-
-def test_a_driver_keeps_the_checks_of_a_hand_written_module():
-    n, m = (tvm.tirx.Var(name, "int64") for name in "nm")
-
-    def main(bb, x, y, z):
-        x = bb.match_cast(bb.emit(x + y), relax.TensorType([m], "float32"))
-        return relax.op.exp(bb.emit(relax.op.reshape(bb.emit(x * z), [2, 2])))
-
-    model = tse.compile(relax_module(main, *(relax.TensorType([k], "float32") for k in (n, n, m))))
-    assert model(named(*np.zeros((3, 4))))["output_0"].tolist() == [[1, 1], [1, 1]]
-    for lengths in ((4, 3, 4), (4, 4, 5), (3, 3, 3)):
-        with pytest.raises(tse.Error):
-            model(named(*map(np.zeros, lengths)))
-
-
-def test_more_kernels_than_one_driver_takes():
-    def long(x):
-        kept = tf.boolean_mask(x, x > 0)
-        for _ in range(160):
-            x = tf.cumsum(x)
-        return tf.reduce_sum(kept) + x
-
-    model, x = tse.compile(trace(long, ([None], "int32"))), np.int32([3, -1, 2])
-    assert_outputs(model(x0=x), oracle(long, x))

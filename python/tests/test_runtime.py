@@ -13,10 +13,11 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 from cases.table import normal
-from harness import assert_close, assert_outputs, named, oracle, relax_module, trace
+from harness import assert_close, assert_outputs, edit_manifest, named, oracle, relax_module, trace
 from tvm import relax
 
 import tvm_sparse_ext as tse
+from tvm_sparse_ext.runtime import artefact
 
 TABLE = normal(5000, 4)
 FLAT = {
@@ -150,13 +151,13 @@ def test_pickling(model):
     assert_close(pickle.loads(pickle.dumps(model))(FLAT, x=X)["y"], EXPECTED)
 
 
-def test_loading_needs_neither_tensorflow_nor_the_compiler(saved):
+def test_loading_needs_neither_tensorflow_nor_tvm(saved):
     code = f"""
 import sys
 import tvm_sparse_ext as tse
 print(tse.load({str(saved)!r})(ids=[[9]], x=[[0, 0, 0, 0]])["y"].tolist()[0])
-assert not {{"tensorflow", "tvm"}} & set(sys.modules)
-assert "libtvm_compiler" not in open("/proc/self/maps").read()
+assert not {{"tensorflow", "tvm", "tvm_ffi", "rich", "ml_dtypes"}} & set(sys.modules)
+assert "libtvm_" not in open("/proc/self/maps").read().replace("libtvm_sparse", "")
 from tvm import relax
 x, bb = relax.Var("x", relax.TensorType([1], "float32")), relax.BlockBuilder()
 with bb.function("main", [x]):
@@ -169,18 +170,24 @@ assert tse.compile(bb.get())(x=[2])["output_0"] == 4
     assert json.loads(result.stdout) == TABLE[9].tolist()
 
 
-def test_large_weights_are_mapped_not_embedded(saved):
-    [library], [weights] = saved.glob("library-*"), saved.glob("weights-*")
-    assert (
-        TABLE.tobytes() in weights.read_bytes()
-        and TABLE[:100].tobytes() not in library.read_bytes()
-    )
+def test_every_constant_is_in_the_weights(tmp_path):
+    constants = normal(5000), normal(4), np.float32(1.2345), np.int64([123456789, -987654321])
+
+    def function(i):
+        large, small, scalar, integers = map(tf.constant, constants)
+        return [tf.gather(large, i) + tf.gather(small, i) - scalar, tf.gather(integers, i)]
+
+    tse.compile(trace(function, ([None], "int32"))).save(tmp_path)
+    [library], [weights] = tmp_path.glob("library-*"), tmp_path.glob("weights-*")
+    for constant in constants:
+        assert constant.tobytes() in weights.read_bytes()
+        assert constant.tobytes()[:16] not in library.read_bytes()
 
 
 def test_saving_over_a_loaded_model(saved):
     earlier = tse.load(saved)
     tse.compile(tf.function(lambda x: -x).get_concrete_function(tf.TensorSpec([1]))).save(saved)
-    assert tse.load(saved)(x=[1])["output_0"] == -1 and len(list(saved.iterdir())) == 3
+    assert tse.load(saved)(x=[1])["output_0"] == -1 and len(list(saved.iterdir())) == 6
     assert_close(earlier(FLAT, x=X)["y"], EXPECTED)
     earlier.save(saved)
     assert_close(tse.load(saved)(FLAT, x=X)["y"], EXPECTED)
@@ -193,7 +200,7 @@ def test_a_failed_save_leaves_the_earlier_model(model, saved, monkeypatch):
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(tse.Error, match="No space left"):
         model.save(saved)
-    assert len(list(saved.parent.rglob("*"))) == 4
+    assert len(list(saved.parent.rglob("*"))) == 7
     assert_close(tse.load(saved)(FLAT, x=X)["y"], EXPECTED)
 
 
@@ -207,14 +214,21 @@ def test_saves_and_loads_at_the_same_time(model, saved):
             assert_close(result, EXPECTED)
 
 
-@pytest.mark.skipif(
+needs_x86 = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it holds x86-64 code"
 )
-def test_an_artefact_of_format_1_from_the_first_release(tmp_path):
-    subprocess.run(
-        ["tar", "xf", Path(__file__).parent / "artefacts/format-1.tar.xz"], cwd=tmp_path, check=True
-    )
-    tse.load(tmp_path / "model.tvm").save(tmp_path / "again.tvm")
+
+
+def released(version, folder):
+    archive = Path(__file__).parent / f"artefacts/format-{version}.tar.xz"
+    subprocess.run(["tar", "xf", archive], cwd=folder, check=True)
+    return folder / "model.tvm"
+
+
+@needs_x86
+@pytest.mark.parametrize("version", range(1, artefact.FORMAT_VERSION + 1))
+def test_an_artefact_of_each_released_format(tmp_path, version):
+    tse.load(released(version, tmp_path)).save(tmp_path / "again.tvm")
     for name in ("model.tvm", "again.tvm"):
         model = tse.load(tmp_path / name)
         outputs = model(tags=[["a", "b"], ["unknown"]], ignored=[0])
@@ -222,6 +236,50 @@ def test_an_artefact_of_format_1_from_the_first_release(tmp_path):
         assert outputs["tags"].tolist() == [b"a", b"b", b"unknown"]
         with pytest.raises(tse.InvalidInputError, match="row 2 is not in"):
             model(tags=([[2, 0]], ["a"], [1, 1]))
+
+
+@needs_x86
+def test_format_1_needs_its_own_tvm(tmp_path):
+    folder = released(1, tmp_path)
+    code = (
+        f"import sys; sys.modules['tvm_ffi'] = None; __import__('tvm_sparse_ext').load('{folder}')"
+    )
+    assert (
+        "needs apache-tvm"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
+    edit_manifest(lambda m: m["platform"].update(tvm_version="0.19.0"))(folder)
+    with pytest.raises(tse.InvalidModelError, match="compiled for TVM 0.19.0"):
+        tse.load(folder)
+
+
+def test_every_byte_of_the_weights_is_checked_unless_the_caller_declines(tmp_path):
+    table = tf.constant(np.arange(1_000_000, dtype="float32"))
+    tse.compile(trace(lambda i: tf.gather(table, i), ([], "int32"))).save(tmp_path)
+    with next(tmp_path.glob("weights-*")).open("r+b") as file:
+        file.seek(2_000_000)
+        file.write(bytes(4))
+    with pytest.raises(tse.InvalidModelError, match="checksum"):
+        tse.load(tmp_path)
+    assert tse.load(tmp_path, verify=False)(x0=500_000)["output_0"] == 0
+
+
+def test_a_loaded_model_outlives_its_files_being_overwritten(saved):
+    model = tse.load(saved)
+    for path in saved.iterdir():
+        path.write_bytes(b"")
+    assert_close(model(FLAT, x=X)["y"], EXPECTED)
+
+
+def test_large_weights_are_mapped_from_a_read_only_file(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(artefact, "READ_BYTES", 1000)
+    for _ in range(2):
+        model.save(tmp_path)
+    [weights], loaded = tmp_path.glob("weights-*"), tse.load(tmp_path)
+    assert (
+        not weights.stat().st_mode & 0o222 and str(weights) in Path("/proc/self/maps").read_text()
+    )
+    assert_close(loaded(FLAT, x=X)["y"], EXPECTED)
 
 
 def test_saving_touches_nothing_beside_a_folder_that_exists(model, tmp_path):
@@ -274,15 +332,6 @@ def test_only_a_model_is_overwritten(model, tmp_path):
     assert (tmp_path / "manifest.json").read_text() == "{}"
 
 
-def edit_manifest(change):
-    def edit(folder):
-        manifest = json.loads((folder / "manifest.json").read_text())
-        change(manifest)
-        (folder / "manifest.json").write_text(json.dumps(manifest))
-
-    return edit
-
-
 def truncate(pattern):
     def edit(folder):
         [path] = folder.glob(pattern)
@@ -300,18 +349,18 @@ def overwrite_weights(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (overwrite_weights, "weight 0 does not match its checksum"),
+        (overwrite_weights, "weights-.* does not match its checksum"),
         (truncate("library-*"), "checksum"),
+        (truncate("runtime-*"), "checksum"),
+        (edit_manifest(lambda m: m["tensors"][0].update(offset=64)), "damaged"),
+        (edit_manifest(lambda m: m["tensors"].pop()), "do not fill the weights"),
+        (edit_manifest(lambda m: m["platform"].update(system="darwin")), "compiled for darwin"),
         (truncate("weights-*"), "the weights have"),
         (truncate("manifest.json"), "damaged"),
         (lambda folder: next(folder.glob("weights-*")).unlink(), "damaged.*No such file"),
         (lambda folder: (folder / "manifest.json").unlink(), "not a compiled model"),
         (edit_manifest(lambda m: m.update(format_version=99)), "format version 99.*upgrade"),
         (edit_manifest(lambda m: m["library"].update(file="../other.so")), "names the file"),
-        (
-            edit_manifest(lambda m: m["platform"].update(tvm_version="0.19.0")),
-            "compiled for TVM 0.19.0",
-        ),
         (
             edit_manifest(lambda m: m["platform"].update(architecture="riscv64")),
             "compiled for riscv64",

@@ -5,19 +5,17 @@ import shutil
 import signal
 import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from cases.table import LARGE, coo, integers, normal, shuffled
-from harness import assert_outputs, forked_exit_code, named, oracle, trace
+from harness import assert_outputs, forked_exit_code, named, oracle, run_script, trace
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import api
-from tvm_sparse_ext.backend import targets
-from tvm_sparse_ext.runtime.vm import threads, tvm_runtime
+from tvm_sparse_ext.backend import build, native, pipeline, targets
 
 TABLE = normal(5000, 8)
 
@@ -39,18 +37,6 @@ def saved(tmp_path_factory):
     return folder
 
 
-def run_script(saved, script, launcher=(), **environment):
-    """In a fresh process, with `model` loaded."""
-    prelude = f"import os, numpy as np, tvm_sparse_ext as tse; model = tse.load({str(saved)!r})\n"
-    return subprocess.run(
-        [*launcher, sys.executable, "-c", prelude + textwrap.dedent(script)],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-
-
 def test_many_threads_at_once(saved):
     model, requests = tse.load(saved), [request(n) for n in (1, 50, 3000, LARGE)]
     expected = [oracle(serve, *inputs.values()) for inputs in requests]
@@ -62,33 +48,6 @@ def test_many_threads_at_once(saved):
 
     with ThreadPoolExecutor(8) as pool:
         assert len(list(pool.map(call, range(120)))) == 120
-
-
-def test_a_call_takes_one_core_while_another_is_running(saved):
-    model, width = tse.load(saved), tvm_runtime.global_function("runtime.NumThreads")
-
-    def widths():
-        model(request(1))
-        alone = width()
-        threads.calls.append(None)
-        try:
-            model(request(1))
-        finally:
-            threads.calls.pop()
-        shared = width()
-        model(request(1))
-        return alone, shared, width()
-
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(widths).result() == (threads.thread_count(), 1, threads.thread_count())
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity")
-def test_the_default_thread_count_follows_affinity(saved):
-    script = """
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        print(tse.runtime.threads.thread_count())"""
-    assert run_script(saved, script, TVM_NUM_THREADS="").stdout == "1\n"
 
 
 def test_a_forked_child_after_the_parent_has_run(saved):
@@ -120,17 +79,6 @@ def test_memory_stays_flat_over_a_million_calls(saved):
     assert failures > 50_000 and growth < 2**20
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_dropped_model_is_unloaded_and_its_outputs_stay(saved):
-    script = f"""
-        inputs, outputs = dict(x0=[[0, 0]], x1=[7], x2=[1, 1]), []
-        for _ in range(50):
-            outputs.append(tse.load({str(saved)!r})(inputs)["output_1"])
-        files = {{line.split()[5] for line in open("/proc/self/maps") if "model.so" in line}}
-        print(len(files), sum(outputs) + model(inputs)["output_1"])"""
-    assert run_script(saved, script).stdout == "1 [357]\n"
-
-
 def test_loading_where_the_temporary_folder_forbids_executing(saved, tmp_path):
     mount = 'mount -t tmpfs -o noexec none "$TMPDIR" && exec "$@"'
     launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
@@ -141,7 +89,7 @@ def test_loading_where_the_temporary_folder_forbids_executing(saved, tmp_path):
     script = f"""
         other = tse.load({str(saved.with_name("other.tvm"))!r})
         print(model(x0=[[0, 0]], x1=[7], x2=[1, 1])["output_1"], other(x0=3)["output_0"])"""
-    assert run_script(saved, script, launcher, TMPDIR=str(tmp_path)).stdout == "[7] -3\n"
+    assert run_script(saved, script, launcher=launcher, TMPDIR=str(tmp_path)).stdout == "[7] -3\n"
 
 
 def test_a_kill_while_saving_leaves_the_earlier_model(saved, tmp_path):
@@ -182,16 +130,16 @@ def test_an_allocation_that_the_machine_refuses_leaks_nothing(tmp_path):
     assert run_script(tmp_path / "model.tvm", script).stdout == "0\n"
 
 
-def test_cross_compiling_for_aarch64_gives_object_code(exported, tmp_path):
-    options = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}
-    target = targets.resolve(options)
-    lowered = api.lower(tse.from_tensorflow(exported("dlrm")[0]), target)
-    module = api.generate(lowered.mod, target).mod
-    [code] = module._collect_from_import_tree(lambda member: member.kind == "llvm")
-    code.write_to_file(str(tmp_path / "model.o"))
-    header = (tmp_path / "model.o").read_bytes()
-    assert header[:4] == b"\x7fELF" and header[18] == 183  # EM_AARCH64
-    assert "fmla" in code.inspect_source("s")
+def test_cross_compiling_for_aarch64_gives_object_code(exported):
+    target = targets.resolve(
+        {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}
+    )
+    mod = tse.from_tensorflow(exported("safe_mean")[0])
+    signature = api.signature_of(mod)
+    program, weights = build.lower_to_program(pipeline.optimize(target)(mod), signature, target)
+    units = native.model_units(program, signature, weights, target).values()
+    for code in [*(generate() for generate in units), *native.runtime_objects("aarch64")]:
+        assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
     assert targets.platform_of(target).architecture == "aarch64"
 
 

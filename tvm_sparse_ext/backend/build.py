@@ -13,27 +13,37 @@ from ..limits import DEFAULT_MEMORY_LIMIT
 from ..runtime.artefact import Artefact
 from ..runtime.native import abi
 from ..runtime.signature import Signature
-from . import native, pipeline, targets, vm
-from .model_interface import size_parameters, with_own_results, with_weights_apart
+from . import model_interface, native, pipeline, targets, vm
 from .program import NeedsTheVm, Program, write_program
 
-Progress = Callable[[str], None]
+Show = Callable[[str, tvm.IRModule], None]
+"""Is given the name of each phase, and the module after it."""
+
+
+def _show_nothing(_phase: str, _mod: tvm.IRModule) -> None:
+    pass
 
 
 def build(
-    mod: tvm.IRModule, signature: Signature, target: Target, memory_limit: int, progress: Progress
+    mod: tvm.IRModule,
+    signature: Signature,
+    target: Target,
+    memory_limit: int,
+    progress: Callable[[str], None],
+    show: Show | None = None,
 ) -> Artefact:
     """One native program where that can be had, and else a library for TVM's VM."""
+    show = show or _show_nothing
+    show("imported", mod)
     progress("optimising")
-    with target:
-        optimized = pipeline.optimize()(mod)
+    show("optimized", optimized := pipeline.optimize(target)(mod))
     progress("writing kernels")
     with suppress(NeedsTheVm):
-        program, weights = lower_to_program(optimized, signature, target, memory_limit)
+        program, weights = lower_to_program(optimized, signature, target, memory_limit, show)
         progress("generating code")
         library, runtime = native.libraries(program, signature, weights, target)
         return Artefact(signature, targets.platform_of(target), library, weights, runtime=runtime)
-    lowered = lower_for_vm(optimized, signature, target, memory_limit)
+    lowered = lower_for_vm(optimized, signature, target, memory_limit, show)
     progress("generating code")
     executable = vm.generate(lowered.mod, target)
     platform = targets.vm_platform_of(target, lowered.host_inputs)
@@ -46,16 +56,17 @@ def lower_to_program(
     signature: Signature,
     target: Target,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    show: Show = _show_nothing,
 ) -> tuple[Program, list[np.ndarray]]:
     """The program and all its weights. Raises `NeedsTheVm`."""
     dtypes = {spec.dtype for spec in (*signature.used_inputs, *signature.outputs)}
     if not targets.has_runtime(target) or not dtypes.issubset(abi.TYPES):
         raise NeedsTheVm("the runtime library is not for this target or these types")
-    mod, weights = with_weights_apart(optimized, signature.unused, all_floats=True)
-    with target:
-        mod = pipeline.write_kernels(memory_limit)(mod)
-        specs = {spec.name: spec for spec in signature.inputs}
-        program = write_program(mod, "main", memory_limit, specs, len(weights))
+    mod, weights = model_interface.for_program(optimized, signature.unused)
+    show("kernels", mod := pipeline.write_kernels(target, memory_limit)(mod))
+    specs = {spec.name: spec for spec in signature.inputs}
+    program = write_program(mod, "main", target, memory_limit, specs, len(weights))
+    show("program", program.module)
     return program, [*weights, *map(constant_array, program.constants)]
 
 
@@ -70,9 +81,9 @@ def lower_for_vm(
     signature: Signature,
     target: Target,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    show: Show = _show_nothing,
 ) -> Lowered:
-    mod, weights = with_weights_apart(with_own_results(optimized), signature.unused)
-    with target:
-        mod = pipeline.write_kernels(memory_limit)(mod)
-        host_inputs = size_parameters(mod["main"])
-        return Lowered(pipeline.lower_calls(memory_limit)(mod), weights, host_inputs)
+    mod, weights = model_interface.for_vm(optimized, signature.unused)
+    show("kernels", mod := pipeline.write_kernels(target, memory_limit)(mod))
+    show("program", lowered := pipeline.lower_calls(target, memory_limit)(mod))
+    return Lowered(lowered, weights, model_interface.size_parameters(mod["main"]))

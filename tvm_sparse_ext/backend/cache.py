@@ -53,7 +53,7 @@ def cached(parts: Iterable[str], generate: Callable[[], bytes]) -> bytes:
             return code
     code = generate()
     with suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".code", delete=False) as file:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=path.name, delete=False) as file:
             file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, path)
     return code
@@ -64,7 +64,7 @@ def trim() -> None:
     if (folder := _folder()) is None:
         return
     with suppress(OSError):  # another process may be trimming too
-        entries = [(path.stat(), path) for path in folder.glob("*.code")]
+        entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 64 + ".code*")]
         excess = sum(status.st_size for status, _ in entries) - MOST_BYTES
         for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
             if excess > 0:

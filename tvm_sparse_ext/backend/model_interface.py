@@ -1,6 +1,6 @@
 """Gives `main` the calling convention of a saved model."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import tvm
@@ -12,47 +12,79 @@ from ..ir.relax_workarounds import GET_ITEM, function_scope
 from ..ir.scalars import Expr, const, dtype_of, is_float
 from ..ir.values import constant_array, is_constant
 from ..op.checks import AFTER
+from ..op.traits import Trait, has_trait
+from .program.writer import WEIGHT
 
 _EMBEDDED_BYTES = 16384
-_VIEWS = {f"relax.{name}" for name in ("reshape", "expand_dims", "squeeze", "flatten")}
 
 
-def with_weights_apart(
-    mod: tvm.IRModule, unused: Collection[str], all_floats: bool = False
-) -> tuple[tvm.IRModule, list[np.ndarray]]:
-    """`main` loses its `unused` parameters and gains a last one, the list of large constants that
-    is returned too. With `all_floats` nothing that training changes can become part of a kernel."""
-    main = mod["main"]
-    table = relax.Var("weights", relax.AnyType())
+def _lifted(
+    function: relax.Function,
+    weights: dict[Expr, int],
+    is_weight: Callable[[Expr], bool],
+    reader: str,
+    *operands: Expr,
+) -> relax.Function:
+    """The function with `reader(*operands, number)` for each such constant, added to `weights`."""
     reads: dict[Expr, relax.VarBinding] = {}
     bb = relax.BlockBuilder()
 
     def lift(operand: Expr) -> Expr:
-        if not is_constant(operand):
-            return operand
-        if _is_embedded(constant_array(operand)) and not (
-            all_floats and is_float(dtype_of(operand))
-        ):
+        if not is_constant(operand) or not is_weight(operand):
             return operand
         if operand not in reads:
-            # This builtin gives a typed result without a check of its own; each kernel has one.
-            read = relax.call_pure_packed(GET_ITEM, table, const(len(reads)), ty_args=operand.ty)
+            number = const(weights.setdefault(operand, len(weights)))
+            read = relax.call_pure_packed(reader, *operands, number, ty_args=operand.ty)
             reads[operand] = relax.VarBinding(relax.Var("weight", operand.ty), bb.normalize(read))
         return reads[operand].var
 
     blocks = [
         type(block)([map_operands(binding, lift) for binding in block.bindings])
-        for block in main.body.blocks
+        for block in function.body.blocks
     ]
+    first = [relax.BindingBlock(list(reads.values()))] if reads else []
+    return with_blocks(function, [*first, *blocks])
+
+
+def _taking(main: relax.Function, unused: Collection[str], *more: Expr) -> relax.Function:
     parameters = [parameter for parameter in main.params if parameter.name not in unused]
-    if reads:
-        blocks, parameters = (
-            [relax.BindingBlock(list(reads.values())), *blocks],
-            [*parameters, table],
-        )
+    return with_blocks(main, main.body.blocks, [*parameters, *more])
+
+
+def for_program(
+    mod: tvm.IRModule, unused: Collection[str]
+) -> tuple[tvm.IRModule, list[np.ndarray]]:
+    """`main` loses its `unused` parameters, and each function reads `WEIGHT(number)` for what
+    training changes, so that none of that becomes part of a kernel. It gives the weights too."""
+
+    def is_weight(constant: Expr) -> bool:
+        return is_float(dtype_of(constant)) or not _is_embedded(constant_array(constant))
+
+    weights: dict[Expr, int] = {}
     mod = mod.clone()
-    mod["main"] = with_blocks(main, blocks, parameters)
-    return mod, [constant_array(constant) for constant in reads]
+    for name, function in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
+        if isinstance(function, relax.Function):
+            mod[name] = _lifted(function, weights, is_weight, WEIGHT)
+    mod["main"] = _taking(mod["main"], unused)
+    return mod, list(map(constant_array, weights))
+
+
+def for_vm(mod: tvm.IRModule, unused: Collection[str]) -> tuple[tvm.IRModule, list[np.ndarray]]:
+    """`main` loses its `unused` parameters and gains a last one, the list of large constants that
+    is returned too. Each of its results becomes a tensor of its own."""
+    table = relax.Var("weights", relax.AnyType())
+    weights: dict[Expr, int] = {}
+    # This builtin gives a typed result without a check of its own; each kernel has one.
+    main = _lifted(
+        _with_own_results(mod["main"]),
+        weights,
+        lambda x: not _is_embedded(constant_array(x)),
+        GET_ITEM,
+        table,
+    )
+    mod = mod.clone()
+    mod["main"] = _taking(main, unused, table) if weights else _taking(main, unused)
+    return mod, list(map(constant_array, weights))
 
 
 def _is_embedded(array: np.ndarray) -> bool:
@@ -60,9 +92,8 @@ def _is_embedded(array: np.ndarray) -> bool:
     return array.nbytes <= _EMBEDDED_BYTES and (array.size > 0 or not len(array))
 
 
-def with_own_results(mod: tvm.IRModule) -> tvm.IRModule:
+def _with_own_results(main: relax.Function) -> relax.Function:
     """Copies a result that would share memory with an input, a constant or another result."""
-    main = mod["main"]
     values = {b.var: b.value for block in main.body.blocks for b in block.bindings}
 
     def owner(value: Expr) -> Expr:
@@ -72,9 +103,7 @@ def with_own_results(mod: tvm.IRModule) -> tvm.IRModule:
                 owner(made.tuple_value), relax.Tuple
             ):
                 value = owner(made.tuple_value).fields[made.index]
-            elif isinstance(made, relax.Call) and (
-                AFTER.matches(made) or getattr(made.op, "name", "") in _VIEWS
-            ):
+            elif has_trait(made, Trait.VIEW):
                 value = made.args[0]
             elif isinstance(made, tvm.ir.Var | tvm.ir.Constant) and not made.same_as(value):
                 value = made
@@ -98,10 +127,9 @@ def with_own_results(mod: tvm.IRModule) -> tvm.IRModule:
             taken.add(source)
         copies = bb.emit_func_output(owned if is_tuple and len(owned) > 1 else owned[0])
     if not copied and not (is_tuple and len(owned) == 1):
-        return mod
-    body, mod = bb.get()[copies].body, mod.clone()
-    mod["main"] = with_blocks(main, [*main.body.blocks, *body.blocks], result=body.body)
-    return mod
+        return main
+    body = bb.get()[copies].body
+    return with_blocks(main, [*main.body.blocks, *body.blocks], result=body.body)
 
 
 def size_parameters(main: relax.Function) -> list[str]:
@@ -110,7 +138,9 @@ def size_parameters(main: relax.Function) -> list[str]:
     for binding in reversed([binding for block in main.body.blocks for binding in block.bindings]):
         value = binding.value
         name = getattr(value.op, "name", "") if isinstance(value, relax.Call) else ""
-        only_passes_on = name in _VIEWS or isinstance(value, tvm.ir.Var)
+        only_passes_on = (has_trait(value, Trait.VIEW) and not AFTER.matches(value)) or isinstance(
+            value, tvm.ir.Var
+        )
         if name != "relax.tensor_to_shape" and (binding.var in on_device or not only_passes_on):
             on_device.update(variables_in(value))
     return [parameter.name for parameter in main.params if parameter not in on_device]

@@ -69,7 +69,7 @@ def model_units(
         f"{kernel.name} {kernel.digest}": functools.partial(codegen.kernel_code, kernel, target)
         for kernel in program.kernels
     }
-    steps = module_of(program.functions)
+    steps = program.module
     description = describe_model(program, signature, weights)
     units[cache.key_of([tvm.ir.save_json(steps)])] = lambda: codegen.routine_code(steps, target)
     baseline = _baseline(target_architecture(target))

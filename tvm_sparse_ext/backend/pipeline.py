@@ -3,6 +3,7 @@
 import tvm
 from tvm import relax
 from tvm.relax import transform as stock
+from tvm.target import Target
 
 from .. import op, transform
 from ..ir.values import fields
@@ -10,21 +11,33 @@ from ..kernels.dense import arithmetic as dense
 from ..limits import DEFAULT_MEMORY_LIMIT
 from ..op.kernel_calls import call_kernel, scheduled_later
 from ..transform.rewriting import in_one_block
+from .targets import host_target
 from .whole_program import WholeProgram
 
 NAME = op.PIPELINE
+
+
+def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transform.Pass:
+    """As in TOPI, kernels are written for the current target, so each phase enters its own. By
+    default that is the current one, which `relax.build` sets, or else this machine's CPU."""
+
+    def transform(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
+        with target or Target.current(allow_none=True) or host_target():
+            return phase(mod)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name=f"{phase.info.name}_for_target")
 
 
 def _simplifying_passes() -> list[tvm.transform.Pass]:
     return [transform.MergeShards(), transform.SimplifySparse(), transform.FoldConstants()]
 
 
-def simplify() -> tvm.transform.Pass:
+def simplify(target: Target | None = None) -> tvm.transform.Pass:
     """The passes that bring lookups into the form that `FuseLookups` knows."""
-    return in_one_block(_simplifying_passes(), "tvm_sparse.simplify")
+    return _for_target(target, in_one_block(_simplifying_passes(), "tvm_sparse.simplify"))
 
 
-def optimize() -> tvm.transform.Pass:
+def optimize(target: Target | None = None) -> tvm.transform.Pass:
     """The passes on operators. Constants are still part of the module after these."""
     passes = [
         *_simplifying_passes(),
@@ -34,7 +47,7 @@ def optimize() -> tvm.transform.Pass:
         transform.PackMatmuls(),
         transform.FoldConstants(),
     ]
-    return in_one_block(passes, "tvm_sparse.optimize")
+    return _for_target(target, in_one_block(passes, "tvm_sparse.optimize"))
 
 
 @tvm.transform.module_pass(opt_level=0, name="Legalize")
@@ -58,7 +71,9 @@ def _fuse_ops(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRMo
         return stock.FuseOps()(mod)
 
 
-def write_kernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
+def write_kernels(
+    target: Target | None = None, memory_limit: int = DEFAULT_MEMORY_LIMIT
+) -> tvm.transform.Pass:
     """From operators to calls of scheduled kernels."""
     passes = [
         relax.backend.DispatchSortScan(),
@@ -68,10 +83,12 @@ def write_kernels(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pas
         stock.FuseTIR(),
         transform.ScheduleKernels(memory_limit),
     ]
-    return tvm.transform.Sequential(passes, name="tvm_sparse.write_kernels")
+    return _for_target(target, tvm.transform.Sequential(passes, name="tvm_sparse.write_kernels"))
 
 
-def lower_calls(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
+def lower_calls(
+    target: Target | None = None, memory_limit: int = DEFAULT_MEMORY_LIMIT
+) -> tvm.transform.Pass:
     """From calls of kernels to what the VM runs."""
     passes = [
         stock.ToNonDataflow(),
@@ -87,20 +104,21 @@ def lower_calls(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         stock.VMShapeLower(),
         stock.AttachGlobalSymbol(),
     ]
-    return tvm.transform.Sequential(passes, name="tvm_sparse.lower_calls")
+    return _for_target(target, tvm.transform.Sequential(passes, name="tvm_sparse.lower_calls"))
 
 
-def get_pipeline(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
-    """All the passes, for the current target, which `relax.build` sets."""
-    return tvm.transform.Sequential(
-        [
-            optimize(),
-            write_kernels(memory_limit),
-            WholeProgram(memory_limit),
-            lower_calls(memory_limit),
-        ],
-        name=NAME,
-    )
+def get_pipeline(
+    target: Target | None = None, memory_limit: int = DEFAULT_MEMORY_LIMIT
+) -> tvm.transform.Pass:
+    """All the phases, for the VM."""
+    phases = [
+        optimize(target),
+        write_kernels(target, memory_limit),
+        # On a CPU this leaves the VM one call, and the last phase next to nothing.
+        _for_target(target, WholeProgram(memory_limit)),
+        lower_calls(target, memory_limit),
+    ]
+    return tvm.transform.Sequential(phases, name=NAME)
 
 
 def _concat(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

@@ -20,7 +20,7 @@ from ..runtime.host import Platform
 from ..runtime.vm.tvm_runtime import tvm_version
 
 OLDEST_GPU = "sm_75"
-_NO_FAST_MATH = "TVM_CUDA_NVCC_NO_FAST_MATH"
+_NO_FAST_MATH = "TVM_CUDA_NVCC_NO_FAST_MATH"  # or TVM gives nvcc --use_fast_math
 _environment_lock = threading.RLock()
 
 

@@ -47,8 +47,8 @@ def WholeProgram(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass
             is_entry = "global_symbol" in function.attrs and name not in called
             if not is_entry or not re.fullmatch(r"\w+", name.name_hint, re.ASCII):
                 continue
-            with suppress(NeedsTheVm), target:
-                program = write_program(mod, name.name_hint, memory_limit)
+            with suppress(NeedsTheVm):
+                program = write_program(mod, name.name_hint, target, memory_limit)
                 inputs = [_spec(x.name, x.ty) for x in function.params]
                 outputs = [_spec("", ty) for ty in _tensor_types(function.ret_ty)]
                 entry = f"{name.name_hint}_program"

@@ -52,7 +52,9 @@ def require_known(node: Node) -> None:
 def refuse_unsupported(unsupported: Mapping[str, list[str]]) -> None:
     lines = []
     for what, names in sorted(unsupported.items()):
-        shown = [*map(repr, names[:_NAMED_NODES]), *["..."][: len(names) > _NAMED_NODES]]
+        shown = list(map(repr, names[:_NAMED_NODES]))
+        if len(names) > _NAMED_NODES:
+            shown.append("...")
         lines.append(f"\n  {repr(what)[1:-1]} ({len(names)}x): {', '.join(shown)}")
     if lines:
         raise UnsupportedOpError("the model has unsupported operators:" + "".join(lines))

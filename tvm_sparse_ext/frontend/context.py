@@ -33,7 +33,7 @@ from ..limits import FoldingBudget
 from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
 from ..op.definition import operator_of
 from ..op.operands import expect
-from .values import Guard, Value, as_array
+from .values import Guard, Value, object_array
 
 _LARGEST_SIZE = 2**60
 
@@ -136,7 +136,7 @@ class Context:
                 vector = self.apply(relax.op.astype, vector, "int64")
             read, _ = read_sizes(self.bb, self.tensor(vector), "n")
             read = [as_expr(item) > 0 if value.dtype == "bool" else signed(item) for item in read]
-            value.elements = as_array(read).reshape(value.shape)
+            value.elements = object_array(read).reshape(value.shape)
         return value.elements
 
     def numbers(self, value: Value) -> np.ndarray:

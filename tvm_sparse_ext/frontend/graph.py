@@ -55,7 +55,7 @@ def placeholder(name: str, dtype: str, shape: Sequence[int | None] | None) -> No
     return Node(name, "Placeholder", attrs={"dtype": dtype, "shape": shape})
 
 
-def constant(value: Any, dtype: str | None = None, name: str = "constant") -> Tensor:
+def constant_node(value: Any, dtype: str | None = None, name: str = "constant") -> Tensor:
     array = np.asarray(value, dtype)
     return Node(name, "Const", attrs={"value": lambda: array})[0]
 

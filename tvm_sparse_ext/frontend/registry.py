@@ -7,6 +7,11 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+Moved = slice | Callable[[Mapping[str, Any]], slice]
+"""Some outputs of a node, perhaps as a function of its attributes."""
+
+EVERY, SECOND, LAST = slice(None), slice(1, 2), slice(-1, None)
+
 
 @dataclass(frozen=True)
 class Converter:
@@ -29,6 +34,12 @@ class Converter:
     strings: bool
     #: Whether each element of the result depends on that of each operand alone, as they broadcast.
     elementwise: bool
+    #: If it only moves elements, and so can take strings as spans: the outputs that hold them.
+    moves: Moved | None
+    #: Whether the result has the shape of its operand, if it is not `elementwise`.
+    keeps_shape: bool
+    #: Whether its results are its operands.
+    passes_on: bool
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -43,13 +54,20 @@ def converter(
     ranks: Mapping[int, int] | None = None,
     strings: bool = False,
     elementwise: bool = False,
+    moves: Moved | None = None,
+    keeps_shape: bool = False,
+    passes_on: bool = False,
+    override: bool = False,
 ) -> Callable[[Function], Function]:
+    """Registers a function as the converter of these operators; `Converter` explains the options.
+    An operator that has one already is an error, unless `override` is set."""
+
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
         attributes = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         for op in ops:
-            if op in CONVERTERS:
-                raise ValueError(f"{op} already has a converter")
+            if op in CONVERTERS and not override:
+                raise ValueError(f"{op} already has a converter; pass override=True to replace it")
             CONVERTERS[op] = Converter(
                 function,
                 attributes,
@@ -60,6 +78,9 @@ def converter(
                 ranks or {},
                 strings,
                 elementwise,
+                moves,
+                keeps_shape,
+                passes_on,
             )
         return function
 

@@ -14,17 +14,7 @@ from .context import Context
 from .registry import CONVERTERS
 from .values import Value
 
-_PASS_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "Switch")
 _IGNORE_THE_RANK = ("Reshape", "Size")
-_KEEP_THE_SHAPE = (
-    "ZerosLike",
-    "OnesLike",
-    "AsString",
-    "StringToHashBucketFast",
-    "Bucketize",
-    "LookupTableFind",
-    "LookupTableFindV2",
-)
 
 
 def track_squeezes(
@@ -35,11 +25,11 @@ def track_squeezes(
         axes = tuple(a for a, size in enumerate(results[0].shape) if static(size) is None)
         return [_with_axes(results[0], axes)]
     squeezed = [x for x in operands if x.squeezable]
-    if not squeezed or c.op in _PASS_ON:
+    if not squeezed or CONVERTERS[c.op].passes_on:
         return results
     if c.op in _IGNORE_THE_RANK and squeezed == [operands[0]]:
         return [_with_axes(results[0], ())]
-    if CONVERTERS[c.op].elementwise or c.op in _KEEP_THE_SHAPE:
+    if CONVERTERS[c.op].elementwise or CONVERTERS[c.op].keeps_shape:
         axes_left = _after_broadcast(c, operands, results[0].rank)
         if axes_left is not None:
             return [_with_axes(results[0], axes_left)]

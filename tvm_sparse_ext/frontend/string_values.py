@@ -12,28 +12,10 @@ from ..ir.scalars import as_expr, static
 from ..ir.spans import MOST_BYTES, span, span_parts
 from ..runtime import strings
 from .context import Context
+from .registry import CONVERTERS
 from .values import Value
 
 _OBJECT_BYTES = 64
-_EVERY, _SECOND, _LAST = slice(None), slice(1, 2), slice(-1, None)
-
-#: The operators that only move elements, and which of their outputs hold them.
-MOVERS: dict[str, slice] = {
-    **dict.fromkeys(
-        """BroadcastTo Concat ConcatV2 DynamicPartition DynamicStitch EnsureShape ExpandDims Fill
-        Gather GatherNd GatherV2 MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3 Merge OneHot Pack Pad
-        PadV2 ParallelDynamicStitch RaggedTensorToTensor Reshape ResourceGather ReverseV2 Select
-        SelectV2 Slice SparseToDense Split SplitV Squeeze StridedSlice Tile Transpose Unpack
-        ZerosLike""".split(),
-        _EVERY,
-    ),
-    **dict.fromkeys(
-        """RaggedFillEmptyRows RaggedTensorToSparse SparseConcat SparseFillEmptyRows SparseReorder
-        SparseSlice""".split(),
-        _SECOND,
-    ),
-    "RaggedGather": _LAST,
-}
 
 
 def as_spans(c: Context, value: Value) -> tuple[Value, Value]:
@@ -98,11 +80,9 @@ def on_spans(
     function: Callable[..., Any], c: Context, *operands: Value, **attributes: Any
 ) -> list[Value]:
     """Runs the current node's converter, which knows nothing of strings."""
-    holders = MOVERS.get(c.op)
-    if c.op == "SparseSplit":
-        holders = slice(attributes["num_split"], 2 * attributes["num_split"])
-    if holders is None:
+    if (moves := CONVERTERS[c.op].moves) is None:
         raise UnsupportedOpError("on strings")
+    holders = moves(attributes) if callable(moves) else moves
     data, numbers = together(c, operands)
     made = function(c, *numbers, **attributes)
     results = list(made) if isinstance(made, list) else [made]

@@ -65,7 +65,7 @@ class Value:
     @classmethod
     def of_elements(cls, elements: np.ndarray | Sequence[Dim] | Dim, dtype: str) -> "Value":
         """Takes the result of NumPy indexing on the elements of other values."""
-        array = as_array(elements)
+        array = object_array(elements)
         if array.dtype == object and dtype != "string":
             numbers = [static(item) if is_expr(item) else item for item in array.flat]
             if None not in numbers:
@@ -75,7 +75,7 @@ class Value:
         return cls(dtype, array.shape, elements=array)
 
 
-def as_array(elements: np.ndarray | Sequence[Dim] | Dim) -> np.ndarray:
+def object_array(elements: np.ndarray | Sequence[Dim] | Dim) -> np.ndarray:
     """Like `np.asarray`, which would take a TIR expression for a sequence."""
     if isinstance(elements, np.ndarray | np.generic):
         return np.asarray(elements)

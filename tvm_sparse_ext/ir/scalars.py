@@ -15,6 +15,7 @@ Dim: TypeAlias = Expr | int
 
 
 def const(value: float, dtype: str = "int64") -> Expr:
+    """Masks need this: TVM cuts a Python integer in `&`, `|` or `^` to 32 bits."""
     return tirx.const(value, dtype)
 
 

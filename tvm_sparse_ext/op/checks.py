@@ -26,10 +26,11 @@ from ..kernels.language.messages import Requirement, split_message
 from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import tensor_shape
+from .traits import Trait
 
-CHECK_SIZES = Operator("check_sizes")
-CHECK_ALL = Operator("check_all")
-AFTER = Operator("after")
+CHECK_SIZES = Operator("check_sizes", "conditions: Tuple, numbers: Tuple")
+CHECK_ALL = Operator("check_all", "conditions: Tensor")
+AFTER = Operator("after", "value: Any, *earlier: Any", Trait.VIEW)
 
 _MOST_ELEMENTS = 2**59  # the size in bytes must not overflow either
 

@@ -1,8 +1,9 @@
 """Registers an operator with Relax from its builder, type relation and legalization."""
 
+import itertools
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tvm
 import tvm.relax.script.parser
@@ -12,6 +13,7 @@ from ..errors import InvalidInputError
 from ..ir.scalars import Expr, as_expr, dtype_of, symbols_in
 from ..ir.values import attributes_of, fields, known_shape, shape_of, tensor_type
 from .kernel_calls import call_kernel
+from .traits import Trait, declare
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,23 +22,58 @@ SCRIPT_NAMESPACE = types.SimpleNamespace()
 tvm.relax.script.parser.sparse = SCRIPT_NAMESPACE
 
 _OPERATORS: dict[str, "Operator"] = {}
+_levels = itertools.count(10)
+
+_KINDS: dict[str, tuple[str, Any]] = {
+    "Tensor": ("a tensor", relax.TensorType),
+    "Shape": ("a shape or an integer vector", (relax.ShapeType, relax.TensorType)),
+    "Scalar": ("an integer expression", tvm.ir.PrimType),
+    "Tuple": ("a tuple", tvm.ir.TupleType),
+    "Any": ("any value", object),
+}
+
+
+class _Argument(NamedTuple):
+    name: str
+    kind: str
+    #: Whether any number of operands may stand here, none too.
+    repeats: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "_Argument":
+        name, _, kind = (part.strip() for part in text.partition(":"))
+        if kind not in _KINDS:
+            raise ValueError(f"the argument {name} must be one of {', '.join(_KINDS)}")
+        return cls(name.removeprefix("*"), kind, name.startswith("*"))
 
 
 class Operator:
     """The Relax operator `relax.sparse.<name>`.
 
+    `arguments` is like `"data: Tensor, shape: Shape, *others: Any"`. A `Scalar` is an integer
+    expression, a `Shape` a Relax shape or an integer vector, and a `Tuple` a list of values.
+
     Its three parts take the operands by position and the attributes by keyword. The relation may
     put new symbols in its types, for sizes that depend on data; Relax sees those as unknown.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, arguments: str, traits: Trait = Trait.NONE) -> None:
         self.name = name
         self._key = f"relax.sparse.{name}"
         self._relation: Callable[..., Any]
+        self._arguments = [_Argument.parse(text) for text in arguments.split(",") if text.strip()]
+        if self._key in _OPERATORS:
+            raise ValueError(f"there is an operator named {name} already")
         _OPERATORS[self._key] = self
+        declare(self._key, traits)
         self._register("FPurity", True)
         self._register("FDataDependent", True)
         self._register("RequiresArgumentShapes", False)
+        registered = tvm.ir.Op.get(self._key)
+        for argument in self._arguments:
+            registered.add_argument(argument.name, argument.kind, _KINDS[argument.kind][0])
+        repeats = any(argument.repeats for argument in self._arguments)
+        registered.set_num_inputs(-1 if repeats else len(self._arguments))
 
     def __call__(self, *operands: Any, **attributes: Any) -> relax.Call:
         arguments = [_operand(operand) for operand in operands]
@@ -77,12 +114,23 @@ class Operator:
     def result_types(self, call: relax.Call) -> list[Any]:
         attributes = attributes_of(call)
         try:
+            self._check_operands(list(call.args))
             result = self._relation(*call.args, **attributes)
         except InvalidInputError as error:
             shown = ", ".join(_show(operand) for operand in call.args)
             where = attributes.get("node") or self.name
             raise InvalidInputError(f"{where}: {error}; the operands are {shown}") from None
         return result if isinstance(result, list) else [result]
+
+    def _check_operands(self, operands: list[Expr]) -> None:
+        fixed = [argument for argument in self._arguments if not argument.repeats]
+        rest = self._arguments[len(fixed) :]
+        if len(operands) < len(fixed) or (len(operands) > len(fixed) and not rest):
+            raise InvalidInputError(f"it takes {', '.join(x.name for x in self._arguments)}")
+        for argument, operand in zip([*fixed, *rest * len(operands)], operands, strict=False):
+            wanted, types = _KINDS[argument.kind]
+            if not isinstance(operand.ty, types):
+                raise InvalidInputError(f"{argument.name} must be {wanted}")
 
     def _infer_type(self, call: relax.Call, _bb: relax.BlockBuilder) -> Any:
         scalars = [x for x in _flatten(call.args) if tvm.ir.is_prim_expr(x)]
@@ -96,7 +144,15 @@ class Operator:
         return results[0] if len(results) == 1 else tvm.ir.TupleType(results)
 
     def _register(self, key: str, value: Any) -> None:
-        tvm.ir.register_op_attr(self._key, key, value)
+        """A later value replaces an earlier one, which TVM allows only at a higher level."""
+        tvm.ir.register_op_attr(self._key, key, value, next(_levels))
+
+
+def find_operator(name: str) -> Operator:
+    """The operator `relax.sparse.<name>`, such as `"gather"`."""
+    if (operator := _OPERATORS.get(f"relax.sparse.{name}")) is None:
+        raise ValueError(f"there is no operator named {name}")
+    return operator
 
 
 def operator_of(value: Expr | None) -> Operator | None:
@@ -153,6 +209,6 @@ def _show(operand: Expr) -> str:
         return f"({', '.join(map(_show, operand.fields))})"
     if not isinstance(ty, relax.TensorType | relax.ShapeType):
         return str(operand)
-    shape = known_shape(ty) or ["?"] * ty.ndim if ty.ndim >= 0 else ["..."]
+    shape = ["..."] if ty.ndim < 0 else (known_shape(ty) or ["?"] * ty.ndim)
     kind = "shape" if isinstance(ty, relax.ShapeType) else ty.dtype and ty.dtype.dtype
     return f"{kind}[{', '.join(map(str, shape))}]"

@@ -12,9 +12,10 @@ from ..kernels.language.scalar import FUNCTIONS, result_dtype
 from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import expect, tensor_shape
+from .traits import Trait
 
-ELEMENTWISE = Operator("elementwise")
-REDUCE = Operator("reduce")
+ELEMENTWISE = Operator("elementwise", "*operands: Tensor", Trait.ELEMENTWISE | Trait.FOLDS)
+REDUCE = Operator("reduce", "data: Tensor", Trait.FOLDS)
 
 
 @ELEMENTWISE.builder

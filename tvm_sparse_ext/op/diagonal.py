@@ -16,8 +16,8 @@ from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import expect, expect_equal, tensor_shape
 
-MATRIX_SET_DIAG = Operator("matrix_set_diag")
-MATRIX_DIAG_PART = Operator("matrix_diag_part")
+MATRIX_SET_DIAG = Operator("matrix_set_diag", "data: Tensor, diagonal: Tensor")
+MATRIX_DIAG_PART = Operator("matrix_diag_part", "data: Tensor, padding: Tensor")
 
 
 @MATRIX_SET_DIAG.builder

@@ -16,7 +16,7 @@ from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape
 
-EMBEDDING_BAGS = Operator("embedding_bags")
+EMBEDDING_BAGS = Operator("embedding_bags", "*operands: Any")
 
 TABLE_DTYPES = ("float16", "float32", "float64")
 _TENSORS = ("table", "ids", "rows", "weights")
@@ -85,7 +85,7 @@ def _decode(operands: Sequence[Any], layout: str) -> list[Bags]:
     ]
 
 
-def results_of(call: relax.Call) -> list[Bags]:
+def bags_of(call: relax.Call) -> list[Bags]:
     return _decode(call.args, attributes_of(call)["layout"])
 
 

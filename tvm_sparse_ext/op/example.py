@@ -11,9 +11,15 @@ from ..kernels.text import example as kernels
 from .definition import Operator
 from .strings import strings_shape
 
-LOCATE_FEATURES = Operator("locate_features")
-SPARSE_FEATURE = Operator("sparse_feature")
-DENSE_FEATURE = Operator("dense_feature")
+LOCATE_FEATURES = Operator(
+    "locate_features", "data: Tensor, records: Tensor, table: Tuple, rules: Tensor"
+)
+SPARSE_FEATURE = Operator(
+    "sparse_feature", "data: Tensor, spans: Tensor, starts: Tensor, place: Scalar, count: Scalar"
+)
+DENSE_FEATURE = Operator(
+    "dense_feature", "data: Tensor, spans: Tensor, place: Scalar, default: Tensor, width: Scalar"
+)
 
 
 def feature_rule(dtype: str, length: int | None, required: bool) -> list[int]:

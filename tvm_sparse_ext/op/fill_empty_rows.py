@@ -24,7 +24,10 @@ from .operands import (
     tensor_shape,
 )
 
-SPARSE_FILL_EMPTY_ROWS = Operator("sparse_fill_empty_rows")
+SPARSE_FILL_EMPTY_ROWS = Operator(
+    "sparse_fill_empty_rows",
+    "sparse_indices: Tensor, sparse_values: Tensor, dense_shape: Shape, default_value: Tensor",
+)
 
 
 @SPARSE_FILL_EMPTY_ROWS.builder
@@ -91,9 +94,9 @@ def _legalize(
     requirements = _requirements(indices, values, rank, rows)
     indices = bb.match_cast(require(bb, indices, requirements, node), tensor_type(shape, "int64"))
     sizes, starts, ranks = fields(bb, emit_kernel(bb, kernels.group_rows, indices, rows, node))
-    ranks, [total, was_sorted] = with_sizes(bb, ranks, sizes, "filled")
+    ranks, [total, _] = with_sizes(bb, ranks, sizes, "filled")
     filled = emit_kernel(
-        bb, kernels.fill_rows, indices, values, default, starts, ranks, total, was_sorted
+        bb, kernels.fill_rows, indices, values, default, starts, ranks, sizes, total
     )
     new_indices, new_values, reverse_map = fields(bb, filled)
     indicator = emit_kernel(bb, kernels.empty_row_indicator, starts, rows)

@@ -14,19 +14,20 @@ from .checks import after, equal_shapes, require
 from .definition import Operator
 from .kernel_calls import call_kernel, emit_kernel
 from .operands import INDEX_DTYPES, as_shape, expect, tensor_shape
+from .traits import Trait
 
-GATHER = Operator("gather")
-GATHER_ND = Operator("gather_nd")
-WINDOW = Operator("window")
-BROADCAST = Operator("broadcast")
-TILE = Operator("tile")
-PICK = Operator("pick")
-PAD = Operator("pad")
-WEIGHTED_INDEX = Operator("weighted_index")
-IN_BOUNDS = Operator("in_bounds")
-ONE_HOT = Operator("one_hot")
-COPY = Operator("copy")
-FROM_SCALARS = Operator("from_scalars")
+GATHER = Operator("gather", "data: Tensor, indices: Tensor")
+GATHER_ND = Operator("gather_nd", "data: Tensor, indices: Tensor")
+WINDOW = Operator("window", "data: Tensor, begin: Tuple, shape: Shape", Trait.FOLDS)
+BROADCAST = Operator("broadcast", "data: Tensor, shape: Shape", Trait.FOLDS)
+TILE = Operator("tile", "data: Tensor, shape: Shape")
+PICK = Operator("pick", "data: Tensor, indices: Tensor, default: Tensor")
+PAD = Operator("pad", "data: Tensor, before: Tuple, shape: Shape, value: Tensor")
+WEIGHTED_INDEX = Operator("weighted_index", "indices: Tensor, strides: Tuple")
+IN_BOUNDS = Operator("in_bounds", "indices: Tensor, sizes: Tuple")
+ONE_HOT = Operator("one_hot", "indices: Tensor, depth: Scalar, on: Tensor, off: Tensor")
+COPY = Operator("copy", "data: Tensor")
+FROM_SCALARS = Operator("from_scalars", "values: Tuple")
 
 _GATHER_DTYPES = ("int16", *INDEX_DTYPES)
 

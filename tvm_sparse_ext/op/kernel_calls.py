@@ -20,7 +20,8 @@ _scheduled_later = ContextVar("scheduled_later", default=False)
 
 @contextmanager
 def scheduled_later() -> Iterator[None]:
-    """Promises that ScheduleKernels will run, so TE stages may stay fusable on a GPU too."""
+    """Promises that ScheduleKernels will run, so TE stages may stay fusable on a GPU too.
+    It is not an argument because TVM calls the legalizations."""
     token = _scheduled_later.set(True)
     try:
         yield

@@ -14,10 +14,13 @@ from .dense import reduce
 from .indexing import broadcast
 from .kernel_calls import call_kernel
 from .operands import expect, tensor_shape
+from .traits import Trait
 
-MATMUL = Operator("matmul")
-PACK_PANELS = Operator("pack_panels")
-PACKED_MATMUL = Operator("packed_matmul")
+MATMUL = Operator("matmul", "left: Tensor, right: Tensor")
+PACK_PANELS = Operator("pack_panels", "matrix: Tensor", Trait.FOLDS)
+PACKED_MATMUL = Operator(
+    "packed_matmul", "left: Tensor, panels: Tensor, columns: Scalar, *bias: Tensor"
+)
 
 
 @MATMUL.builder

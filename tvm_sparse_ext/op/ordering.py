@@ -12,11 +12,11 @@ from .indexing import window
 from .kernel_calls import call_kernel, emit_kernel
 from .operands import expect, tensor_shape
 
-SORT_ORDER = Operator("sort_order")
-RUN_IDS = Operator("run_ids")
-MERGE_ROWS = Operator("merge_rows")
-SEARCH_SORTED = Operator("search_sorted")
-TOP_POSITIONS = Operator("top_positions")
+SORT_ORDER = Operator("sort_order", "indices: Tensor")
+RUN_IDS = Operator("run_ids", "indices: Tensor")
+MERGE_ROWS = Operator("merge_rows", "left: Tensor, right: Tensor")
+SEARCH_SORTED = Operator("search_sorted", "bounds: Tensor, values: Tensor")
+TOP_POSITIONS = Operator("top_positions", "data: Tensor, count: Scalar")
 
 _FEW = 120  # beyond this, inserting each winner costs more than sorting the row
 

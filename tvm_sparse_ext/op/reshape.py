@@ -16,7 +16,9 @@ from .definition import Operator
 from .kernel_calls import emit_kernel
 from .operands import as_shape, expect_equal, shape_length, tensor_shape
 
-SPARSE_RESHAPE = Operator("sparse_reshape")
+SPARSE_RESHAPE = Operator(
+    "sparse_reshape", "sparse_indices: Tensor, prev_shape: Shape, new_shape: Shape"
+)
 
 
 @SPARSE_RESHAPE.builder

@@ -12,8 +12,10 @@ from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import INDEX_DTYPES, expect, expect_equal, tensor_shape
 
-SEGMENT_COUNT = Operator("segment_count")
-SEGMENT_REDUCE = Operator("segment_reduce")
+SEGMENT_COUNT = Operator("segment_count", "segment_ids: Tensor")
+SEGMENT_REDUCE = Operator(
+    "segment_reduce", "data: Tensor, segment_ids: Tensor, segments: Scalar, *indices: Tensor"
+)
 
 _COMBINERS = ("sum", "mean", "sqrtn", "prod", "max", "min", "latest_max")
 _ORDERS = ("sorted", "valid", "any")

@@ -12,8 +12,8 @@ from .definition import Operator
 from .kernel_calls import call_kernel, emit_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape
 
-NONZERO = Operator("nonzero")
-UNIQUE = Operator("unique")
+NONZERO = Operator("nonzero", "data: Tensor")
+UNIQUE = Operator("unique", "data: Tensor")
 
 
 @NONZERO.builder

@@ -18,11 +18,11 @@ from .kernel_calls import emit_kernel
 from .operands import INDEX_DTYPES, as_tensor, expect, tensor_shape
 from .to_dense import sparse_to_dense
 
-IOTA = Operator("iota")
-CUMSUM = Operator("cumsum")
-ROW_IDS = Operator("row_ids")
-PARTITION = Operator("partition")
-STITCH = Operator("stitch")
+IOTA = Operator("iota", "count: Scalar")
+CUMSUM = Operator("cumsum", "data: Tensor")
+ROW_IDS = Operator("row_ids", "splits: Tensor, count: Scalar")
+PARTITION = Operator("partition", "labels: Tensor")
+STITCH = Operator("stitch", "indices: Tensor, data: Tensor")
 
 
 @IOTA.builder

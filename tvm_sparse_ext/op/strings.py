@@ -19,14 +19,16 @@ from .definition import Operator
 from .kernel_calls import emit_kernel
 from .operands import expect, tensor_shape
 
-STRING_SPANS = Operator("string_spans")
-JOIN_STRINGS = Operator("join_strings")
-EQUAL_STRINGS = Operator("equal_strings")
-FINGERPRINT = Operator("fingerprint")
-AS_STRING = Operator("as_string")
-FIND_KEYS = Operator("find_keys")
-CROSS_COUNTS = Operator("cross_counts")
-CROSS_HASHES = Operator("cross_hashes")
+STRING_SPANS = Operator("string_spans", "data: Tensor, ends: Tensor")
+JOIN_STRINGS = Operator("join_strings", "data: Tensor, spans: Tensor")
+EQUAL_STRINGS = Operator(
+    "equal_strings", "data: Tensor, spans: Tensor, other_data: Tensor, other_spans: Tensor"
+)
+FINGERPRINT = Operator("fingerprint", "data: Tensor, spans: Tensor")
+AS_STRING = Operator("as_string", "numbers: Tensor")
+FIND_KEYS = Operator("find_keys", "table: Tuple, wanted: Tuple")
+CROSS_COUNTS = Operator("cross_counts", "rows: Tuple, batch: Scalar")
+CROSS_HASHES = Operator("cross_hashes", "values: Tuple, starts: Tuple, indices: Tensor")
 
 build_index = vocabulary.build_index
 

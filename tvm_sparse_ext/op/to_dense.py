@@ -22,7 +22,10 @@ from .operands import (
     tensor_shape,
 )
 
-SPARSE_TO_DENSE = Operator("sparse_to_dense")
+SPARSE_TO_DENSE = Operator(
+    "sparse_to_dense",
+    "sparse_indices: Tensor, output_shape: Shape, sparse_values: Tensor, default_value: Tensor",
+)
 
 
 @SPARSE_TO_DENSE.builder

@@ -1,6 +1,7 @@
 """The `tvm-sparse` command."""
 
 import argparse
+import importlib
 import json
 import logging
 import os
@@ -12,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from .. import __version__
 from ..errors import Error
@@ -27,7 +26,7 @@ from ..runtime.signature import Signature
 from . import timing
 from .comparison import compare
 
-# Whatever needs TVM's compiler or TensorFlow is imported in the command that uses it.
+# Whatever only compiling needs is imported in the command that uses it.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -105,6 +104,13 @@ def _parser() -> argparse.ArgumentParser:
                 default="llvm",
                 help="llvm, cuda, a GPU such as sm_90, or a full TVM target",
             )
+            sub.add_argument(
+                "--extension",
+                action="append",
+                default=[],
+                metavar="MODULE",
+                help="first import this module, which adds converters or operators",
+            )
             sub.add_argument("--signature", help="which signature to compile")
             sub.add_argument("--tags", help="which graph of a SavedModel, such as serve,gpu")
             sub.add_argument("--input-tensor", help="cut the graph at this input", **repeated)
@@ -139,10 +145,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="BYTES",
         help="the largest tensor that inputs may ask for",
     )
+    compiling.add_argument(
+        "--dump", type=Path, metavar="FOLDER", help="write the module after each phase there"
+    )
     running = command(_run, imports=False, runs=True)
     running.add_argument(
         "-o", "--output", type=Path, metavar="FILE.npz", help="instead of printing JSON"
     )
+    running.add_argument("--no-verify", action="store_true", help="skip the weights' checksum")
     command(_verify, runs=True)
     command(_bench, runs=True)
     return parser
@@ -150,6 +160,9 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     with Progress(
@@ -162,6 +175,11 @@ def _progress() -> Iterator[Callable[[str], None]]:
 def _import(options: argparse.Namespace) -> Any:
     from ..api import import_model
 
+    for module in options.extension:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise Error(f"cannot import the extension {module}: {error}") from None
     return import_model(
         options.model,
         signature=options.signature,
@@ -209,7 +227,7 @@ def _signature_sections(signature: Signature) -> dict[str, list[str]]:
 def _inspect(options: argparse.Namespace) -> None:
     """Show a model's inputs and outputs, and the kernels that it becomes."""
     if artefact.is_artefact(options.model):
-        saved = artefact.load(options.model)
+        saved = artefact.load(options.model, verify=False)
         _print_sections({**_signature_sections(saved.signature), "target": [saved.platform.target]})
         return
     with _progress():
@@ -226,15 +244,30 @@ def _compile(options: argparse.Namespace) -> None:
     """Compile a model into a folder that runs without TensorFlow."""
     artefact.check_destination(options.output)
     limit = {} if options.memory_limit is None else {"memory_limit": options.memory_limit}
-    _build(options, **limit)[1].save(options.output)
+    show = options.dump and _dump_into(options.dump, options.output)
+    _build(options, show=show, **limit)[1].save(options.output)
     print(f"wrote {options.output}")
+
+
+def _dump_into(folder: Path, output: Path) -> Callable[[str, Any], None]:
+    if folder.resolve().is_relative_to(output.resolve()):
+        raise Error("the folder for --dump must lie outside the compiled model")
+
+    def write(phase: str, mod: Any) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{phase}.tvmscript").write_text(mod.script(), "utf-8")
+        except OSError as error:
+            raise Error(f"cannot write to {folder}: {error.strerror or error}") from None
+
+    return write
 
 
 def _run(options: argparse.Namespace) -> None:
     """Run a compiled model."""
     if options.output:
         _check_output(options.output, options.inputs)
-    model = load(options.model)
+    model = load(options.model, verify=not options.no_verify)
     outputs = model(read_inputs(options.inputs, model.signature))
     if options.output:
         write_outputs(options.output, outputs)

@@ -13,7 +13,7 @@ from ..api import signature_of
 from ..backend import pipeline
 from ..ir.scalars import dtype_of, static
 from ..ir.values import known_shape, shape_of
-from ..op.embedding_bag import EMBEDDING_BAGS, Lookup, results_of
+from ..op.embedding_bag import EMBEDDING_BAGS, Lookup, bags_of
 from ..runtime.inputs.arrays import as_arguments
 from ..runtime.vm.tvm_runtime import to_tensor
 from ..transform.fuse_lookups import unfused_lookups
@@ -36,12 +36,11 @@ def _show_type(ty: Any) -> str:
 
 def describe_kernels(mod: tvm.IRModule, target: Target) -> dict[str, list[str]]:
     """Lines that list the fused lookups, what stayed outside them and why, and the kernels."""
-    with target:
-        simplified = pipeline.simplify()(mod)
-        optimized = pipeline.optimize()(mod)
-        lowered = pipeline.write_kernels()(optimized)
+    simplified = pipeline.simplify(target)(mod)
+    optimized = pipeline.optimize(target)(mod)
+    lowered = pipeline.write_kernels(target)(optimized)
     calls = [call for call in _calls(optimized) if EMBEDDING_BAGS.matches(call)]
-    columns = [column for call in calls for bags in results_of(call) for column in bags.columns]
+    columns = [column for call in calls for bags in bags_of(call) for column in bags.columns]
     kernels = [call for call in _calls(lowered) if call.op == tvm.ir.Op.get("relax.call_tir")]
     return {
         "fused lookups": [

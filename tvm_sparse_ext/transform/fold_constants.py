@@ -1,21 +1,18 @@
 """Computes at compile time whatever depends on constants alone."""
 
 import tvm
-from tvm import relax
+import tvm_ffi
+from tvm import relax, tirx
 
 from ..ir.bindings import variables_in
 from ..ir.scalars import Expr, dtype_of
 from ..ir.values import constants_in, is_constant, known_shape, shape_of
 from ..kernels.language.memory import byte_count
 from ..limits import FoldingBudget
-from ..op.dense import REDUCE
-from ..op.indexing import BROADCAST, WINDOW
-from ..op.matmul import PACK_PANELS
-from . import matching
+from ..op.indexing import BROADCAST
+from ..op.traits import Trait, has_trait
 from .flush_denormals import FlushDenormals
 from .rewriting import Block, block_pass
-
-_STOCK_MOVES = ("reshape", "permute_dims", "concat")
 
 
 def FoldConstants() -> tvm.transform.Pass:
@@ -31,12 +28,6 @@ def FoldConstants() -> tvm.transform.Pass:
         y = packed_matmul(x, packed_constant, 256)
     """
     return block_pass("FoldConstants", _fold)
-
-
-def _is_foldable(block: Block, value: Expr) -> bool:
-    ours = any(operator.matches(value) for operator in (REDUCE, WINDOW, BROADCAST, PACK_PANELS))
-    stock = any(block.call(value, name) is not None for name in _STOCK_MOVES)
-    return ours or stock or matching.is_elementwise(value)
 
 
 def _size(tensor: Expr) -> int:
@@ -59,7 +50,7 @@ def _fold(block: Block) -> None:
         ):
             if not isinstance(value, relax.Call) or (
                 # TVM cannot load some empty constants.
-                _is_foldable(block, value) and _size(value) and budget.allows(_size(value))
+                has_trait(value, Trait.FOLDS) and _size(value) and budget.allows(_size(value))
             ):
                 known[binding.var] = binding
     needed = [x for b in block.bindings if b.var not in known for x in variables_in(b.value)]
@@ -81,6 +72,18 @@ def _fold(block: Block) -> None:
             binding if folded is None else relax.VarBinding(binding.var, relax.const(folded))
         )
     block.commit()
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="SerialLoops")
+def _serial(function: tirx.PrimFunc, _mod: tvm.IRModule, _context: object) -> tirx.PrimFunc:
+    """TVM's thread pool, once started, spins beside the model's and makes a forked child abort."""
+
+    def serial(loop: tirx.For) -> tirx.For:
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    return tvm_ffi.structural_map(function, (tirx.For, serial))
 
 
 def evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runtime.Tensor]:
@@ -105,7 +108,9 @@ def evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runt
             results = bb.emit_output([renamed[variable] for variable in wanted])
         bb.emit_func_output(results, list(parameters.values()))
     host = tvm.target.Target("llvm")
-    pipeline = tvm.transform.Sequential([relax.get_default_pipeline(host), FlushDenormals()])
+    pipeline = tvm.transform.Sequential(
+        [relax.get_default_pipeline(host), _serial, FlushDenormals()]
+    )
     executable = relax.build(bb.get(), host, relax_pipeline=pipeline)
     machine = relax.VirtualMachine(executable, tvm.cpu(), memory_cfg="naive")
     return list(machine["main"](*(constant.value for constant in parameters)))

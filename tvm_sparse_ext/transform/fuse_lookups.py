@@ -1,8 +1,12 @@
-"""Folds the operators around a gather and a segment reduction into one embedding bag."""
+"""Folds the operators around a gather and a segment reduction into one embedding bag.
+
+A rule looks for its pattern, raises `Declined` if a check fails, and then builds the replacement.
+"""
 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -13,7 +17,7 @@ from ..ir.scalars import Dim, Expr, as_expr, dtype_of, product, same, same_shape
 from ..ir.values import attributes_of, constant, shape_of
 from ..kernels.sparse.embedding_bag import Lookup, Pooling
 from ..op.checks import equal_shapes, valid_shape
-from ..op.embedding_bag import EMBEDDING_BAGS, TABLE_DTYPES, Bags, results_of
+from ..op.embedding_bag import EMBEDDING_BAGS, TABLE_DTYPES, Bags, bags_of
 from ..op.fill_empty_rows import SPARSE_FILL_EMPTY_ROWS, fill_requirements
 from ..op.indexing import GATHER, GATHER_ND
 from ..op.operands import INDEX_DTYPES, as_tensor
@@ -74,7 +78,7 @@ def _node(call: relax.Call) -> str:
 
 def _single(block: Block, value: Expr) -> tuple[Dim, Lookup] | None:
     call = block.call(value, EMBEDDING_BAGS)
-    results = [] if call is None else results_of(call)
+    results = [] if call is None else bags_of(call)
     if len(results) != 1 or len(results[0].columns) != 1:
         return None
     return results[0].count, results[0].columns[0]
@@ -94,53 +98,77 @@ def _with(lookup: Lookup, **pooling: object) -> Lookup:
     return replace(lookup, pooling=replace(lookup.pooling, **pooling))  # type: ignore[arg-type]
 
 
-def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
-    """A segment reduction of `table[ids]`, each row perhaps times a weight."""
-    if not SEGMENT_REDUCE.matches(value):
-        return None
-    data, rows, count, *indices = value.args
-    combiner, weights, id_node = attributes_of(value)["combiner"], None, _node(value)
+class _Gathered(NamedTuple):
+    """`table[ids]`, each row perhaps times a weight."""
+
+    table: Expr
+    ids: Expr
+    weights: Expr | None
+    node: str
+
+
+def _match_gathered(block: Block, reduction: relax.Call) -> _Gathered | None:
+    data, _, _, *indices = reduction.args
     if indices:
-        table, ids = data, indices[0]
-    else:
-        scaled = matching.product(block, data)
-        for factor, other in (scaled.args, scaled.args[::-1]) if scaled is not None else ():
-            factor, other = (matching.unbroadcast(block, x) for x in (factor, other))
-            vector = matching.as_vector(block, other)
-            if vector is not None and matching.row_gather(block, factor) is not None:
-                data, weights = factor, vector
-        gather = matching.row_gather(block, data)
-        if gather is None:
-            return None
-        (table, ids), id_node = gather.args, _node(gather)
-    shape = shape_of(table)
-    if len(shape) == 1:
-        return None  # a reduction of numbers, not a lookup of rows
-    if combiner == "latest_max" or (weights is not None and combiner in ("mean", "sqrtn")):
-        raise Declined(value, f"the combiner is {combiner}")
+        return _Gathered(data, indices[0], None, _node(reduction))
+    scaled, weights = matching.product(block, data), None
+    for factor, other in (scaled.args, scaled.args[::-1]) if scaled is not None else ():
+        factor, other = (matching.unbroadcast(block, x) for x in (factor, other))
+        vector = matching.as_vector(block, other)
+        if vector is not None and matching.row_gather(block, factor) is not None:
+            data, weights = factor, vector
+    gather = matching.row_gather(block, data)
+    return (
+        None
+        if gather is None
+        else _Gathered(gather.args[0], gather.args[1], weights, _node(gather))
+    )
+
+
+def _check_gathered(reduction: relax.Call, found: _Gathered) -> None:
+    combiner, shape = attributes_of(reduction)["combiner"], shape_of(found.table)
+    is_weighted, dtypes = found.weights is not None, (dtype_of(found.table), dtype_of(found.ids))
+    if combiner == "latest_max" or (is_weighted and combiner in ("mean", "sqrtn")):
+        raise Declined(reduction, f"the combiner is {combiner}")
     if len(shape) != 2 or not static(shape[1]) or static(shape[0]) == 0:
-        raise Declined(value, "the table is empty, or is not a matrix of static width")
-    if (
-        dtype_of(table) not in TABLE_DTYPES[weights is not None :]
-        or dtype_of(ids) not in INDEX_DTYPES
-    ):
-        raise Declined(value, f"the table is {dtype_of(table)} and the ids {dtype_of(ids)}")
-    if not same_shape(shape_of(value), [count, shape[1]]):
-        raise Declined(value, "the rows of the table are broadcast")
+        raise Declined(reduction, "the table is empty, or is not a matrix of static width")
+    has_kernel = dtypes[0] in TABLE_DTYPES and not (is_weighted and dtypes[0] == "float16")
+    if not has_kernel or dtypes[1] not in INDEX_DTYPES:
+        raise Declined(reduction, f"the table is {dtypes[0]} and the ids {dtypes[1]}")
+    if not same_shape(shape_of(reduction), [reduction.args[2], shape[1]]):
+        raise Declined(reduction, "the rows of the table are broadcast")
+
+
+def _as_lookup(block: Block, reduction: relax.Call, found: _Gathered) -> Expr:
+    (data, rows, count, *_), attributes = reduction.args, attributes_of(reduction)
+    table, ids, weights, id_node = found
+    vocabulary, width = shape_of(table)
     if weights is not None:  # one of the two may have a single element
-        length = shape_of(value.args[0])[:1]
+        length = shape_of(data)[:1]
         if not same_shape(shape_of(ids), length):
-            _check_first_id(block, ids, shape[0], id_node)
+            _check_first_id(block, ids, vocabulary, id_node)
         ids, weights = (
             x if same_shape(shape_of(x), length) else block.emit(op.broadcast(x, length))
             for x in (ids, weights)
         )
     lengths = equal_shapes("segment_ids", shape_of(rows), shape_of(ids))
-    block.require([lengths, valid_shape([count, shape[1]])], _node(value))
+    block.require([lengths, valid_shape([count, width])], _node(reduction))
     pooling = Pooling(
-        combiner, order=attributes_of(value)["order"], row_node=_node(value), id_node=id_node
+        attributes["combiner"],
+        order=attributes["order"],
+        row_node=_node(reduction),
+        id_node=id_node,
     )
     return Bags(count, [Lookup(table, ids, shape_of(rows)[0], rows, weights, (), pooling)]).call()
+
+
+def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
+    """A segment reduction of gathered rows. One of gathered numbers is no lookup."""
+    found = _match_gathered(block, value) if SEGMENT_REDUCE.matches(value) else None
+    if found is None or found.table.ty.ndim == 1:
+        return None
+    _check_gathered(value, found)
+    return _as_lookup(block, value, found)
 
 
 def _check_first_id(block: Block, ids: Expr, vocabulary: Dim, node: str) -> None:
@@ -150,21 +178,17 @@ def _check_first_id(block: Block, ids: Expr, vocabulary: Dim, node: str) -> None
     block.keep(op.in_bounds(block.emit(first), [bound], node=node))
 
 
-def _fold_division(block: Block, value: Expr) -> Expr | None:
-    """A weighted sum over the sum of the weights, or over the root of the sum of their squares."""
-    safe = matching.function_call(block, value, "divide_no_nan")
-    divide = block.call(value, "divide") if safe is None else safe
-    found = None if divide is None else _single(block, divide.args[0])
-    if (
-        divide is None
-        or found is None
-        or found[1].weights is None
-        or found[1].pooling.combiner != "sum"
-    ):
-        return None
-    count, lookup = found
-    root = block.call(divide.args[1], "sqrt")
-    total = block.call(divide.args[1] if root is None else root.args[0], SEGMENT_REDUCE)
+class _WeightTotal(NamedTuple):
+    """The sum of each segment's weights, or for `sqrtn` the root of that of their squares."""
+
+    reduction: relax.Call
+    weights: Expr
+    combiner: str
+
+
+def _match_weight_total(block: Block, value: Expr) -> _WeightTotal | None:
+    root = block.call(value, "sqrt")
+    total = block.call(value if root is None else root.args[0], SEGMENT_REDUCE)
     if total is None or len(total.args) != 3 or attributes_of(total)["combiner"] != "sum":
         return None
     terms = total.args[0]
@@ -174,17 +198,38 @@ def _fold_division(block: Block, value: Expr) -> Expr | None:
             return None
         terms = square.args[0]
     weights = matching.as_vector(block, terms)
-    if weights is None or not block.same(weights, matching.unbroadcast(block, lookup.weights)):
-        return None
-    if attributes_of(total)["order"] != lookup.pooling.order:
-        return None
-    if not block.same(total.args[1], lookup.rows) or not same(total.args[2], count):
-        return None
-    block.require(
-        [equal_shapes("segment_ids", shape_of(lookup.rows), shape_of(weights))], _node(total)
+    return (
+        None
+        if weights is None
+        else _WeightTotal(total, weights, "mean" if root is None else "sqrtn")
     )
-    combiner = "mean" if root is None else "sqrtn"
-    return Bags(count, [_with(lookup, combiner=combiner, safe_divide=safe is not None)]).call()
+
+
+def _is_total_of(block: Block, total: _WeightTotal, count: Dim, lookup: Lookup) -> bool:
+    if lookup.weights is None or lookup.pooling.combiner != "sum":
+        return False
+    return (
+        block.same(total.weights, matching.unbroadcast(block, lookup.weights))
+        and attributes_of(total.reduction)["order"] == lookup.pooling.order
+        and block.same(total.reduction.args[1], lookup.rows)
+        and same(total.reduction.args[2], count)
+    )
+
+
+def _fold_division(block: Block, value: Expr) -> Expr | None:
+    """A weighted sum over the total of its weights."""
+    safe = matching.function_call(block, value, "divide_no_nan")
+    if (divide := block.call(value, "divide") if safe is None else safe) is None:
+        return None
+    found, total = _single(block, divide.args[0]), _match_weight_total(block, divide.args[1])
+    if found is None or total is None or not _is_total_of(block, total, *found):
+        return None
+    count, lookup = found
+    lengths = equal_shapes("segment_ids", shape_of(lookup.rows), shape_of(total.weights))
+    block.require([lengths], _node(total.reduction))
+    return Bags(
+        count, [_with(lookup, combiner=total.combiner, safe_divide=safe is not None)]
+    ).call()
 
 
 def _fills_alike(block: Block, fill: relax.Call | None, indices: Expr, count: Dim) -> bool:
@@ -194,6 +239,50 @@ def _fills_alike(block: Block, fill: relax.Call | None, indices: Expr, count: Di
     return block.same(fill.args[0], indices) and same(shape_of(fill.args[2])[0], count)
 
 
+class _Unfilled(NamedTuple):
+    """Values as they were before a fill, and the number that it adds for an empty row."""
+
+    fill: relax.Call
+    values: Expr
+    default: Any
+    #: Which column of the values, where they are the indices themselves.
+    column: int = 0
+
+
+def _match_unfilled(block: Block, values: Expr, indices: Expr, count: Dim) -> _Unfilled | None:
+    fill = block.member(values, SPARSE_FILL_EMPTY_ROWS, 1)
+    if fill is None or not _fills_alike(block, fill, indices, count):
+        return None
+    default = matching.uniform(block, fill.args[3])
+    return None if default is None else _Unfilled(fill, fill.args[1], default)
+
+
+def _match_unfilled_ids(block: Block, ids: Expr, fill: relax.Call, count: Dim) -> _Unfilled | None:
+    indices = fill.args[0]
+    if (place := matching.as_column(block, ids)) and place[1] > 0:
+        if _fills_alike(block, block.member(place[0], SPARSE_FILL_EMPTY_ROWS, 0), indices, count):
+            return _Unfilled(fill, indices, 0, place[1])
+    return _match_unfilled(block, ids, indices, count)
+
+
+def _without_fill(
+    block: Block, lookup: Lookup, fill: relax.Call, ids: _Unfilled, weights: _Unfilled | None
+) -> Lookup:
+    for source in (fill, ids.fill, *([] if weights is None else [weights.fill])):
+        requirements = fill_requirements(source.args[0], source.args[1], shape_of(source.args[2]))
+        block.require(requirements, _node(source))
+    indices, values = fill.args[0], None if weights is None else weights.values
+    return _with(
+        replace(lookup, ids=ids.values, rows=indices, weights=values, entries=shape_of(indices)[0]),
+        order="valid",
+        empty="default",
+        default_id=ids.default,
+        default_weight=1.0 if weights is None else weights.default,
+        id_column=ids.column,
+        row_node=_node(fill),
+    )
+
+
 @_on_lookup
 def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     """Rows, ids and weights that all come from SparseFillEmptyRows."""
@@ -201,45 +290,19 @@ def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
     fill = block.member(column[0], SPARSE_FILL_EMPTY_ROWS, 0) if column and column[1] == 0 else None
     if fill is None:
         return None
-    indices, fills = fill.args[0], [fill]
-
-    def unfilled(values: Expr) -> tuple[Expr, object] | None:
-        source = block.member(values, SPARSE_FILL_EMPTY_ROWS, 1)
-        if source is None or not _fills_alike(block, source, indices, count):
-            return None
-        fills.append(source)
-        default = matching.uniform(block, source.args[3])
-        return None if default is None else (source.args[1], default)
-
-    ids, id_column = unfilled(lookup.ids), 0
-    if (place := matching.as_column(block, lookup.ids)) and place[1] > 0:
-        if _fills_alike(block, block.member(place[0], SPARSE_FILL_EMPTY_ROWS, 0), indices, count):
-            ids, id_column = (indices, 0), place[1]
-    weights = (None, 1.0) if lookup.weights is None else unfilled(lookup.weights)
-    if ids is None or weights is None or not _fills_alike(block, fill, indices, count):
-        raise Declined(fill, "its default is not constant, or its results change before the lookup")
+    indices, is_weighted = fill.args[0], lookup.weights is not None
+    ids = _match_unfilled_ids(block, lookup.ids, fill, count)
+    weights = _match_unfilled(block, lookup.weights, indices, count) if is_weighted else None
     if (
-        ids[1] not in range(static(shape_of(lookup.table)[0]) or 0)
-        or static(shape_of(indices)[1]) is None
+        ids is None
+        or (is_weighted and weights is None)
+        or not _fills_alike(block, fill, indices, count)
     ):
-        raise Declined(fill, f"the default id {ids[1]} is not known to be in the table")
-    for source in fills:
-        block.require(
-            fill_requirements(source.args[0], source.args[1], shape_of(source.args[2])),
-            _node(source),
-        )
-    unfolded = replace(
-        lookup, ids=ids[0], rows=indices, weights=weights[0], entries=shape_of(indices)[0]
-    )
-    return _with(
-        unfolded,
-        order="valid",
-        empty="default",
-        default_id=ids[1],
-        default_weight=weights[1],
-        id_column=id_column,
-        row_node=_node(fill),
-    )
+        raise Declined(fill, "its default is not constant, or its results change before the lookup")
+    vocabulary = static(shape_of(lookup.table)[0]) or 0
+    if ids.default not in range(vocabulary) or static(shape_of(indices)[1]) is None:
+        raise Declined(fill, f"the default id {ids.default} is not known to be in the table")
+    return _without_fill(block, lookup, fill, ids, weights)
 
 
 def _fold_zeroing(block: Block, value: Expr) -> Expr | None:

@@ -6,7 +6,7 @@ from tvm import relax
 from ..ir.bindings import bound_value
 from ..ir.scalars import Expr, product, same, static
 from ..ir.values import known_shape, shape_expr, shape_of
-from ..op.embedding_bag import EMBEDDING_BAGS, Bags, call_for, results_of
+from ..op.embedding_bag import EMBEDDING_BAGS, Bags, bags_of, call_for
 from .rewriting import Block, block_pass, reads
 
 
@@ -55,7 +55,7 @@ def _absorb_concat(block: Block, value: Expr) -> Expr | None:
 def _pooled_columns(block: Block, part: Expr) -> list[object]:
     while block.is_used_once(part):
         if (call := block.call(part, EMBEDDING_BAGS)) is not None:
-            return list(results_of(call)[0].columns)
+            return list(bags_of(call)[0].columns)
         reshape = block.call(part, "reshape")
         if reshape is None or not same(shape_of(reshape)[0], [*shape_of(reshape.args[0]), 1][0]):
             break
@@ -83,7 +83,7 @@ def _merge_independent(block: Block) -> None:
         if len(lookups) == 1:
             block.carry(lookups[0])
         elif lookups:
-            merged = block.emit(call_for([results_of(b.value)[0] for b in lookups]))
+            merged = block.emit(call_for([bags_of(b.value)[0] for b in lookups]))
             for index, binding in enumerate(lookups):
                 block.carry(
                     bound_value(binding, binding.var, block.emit(relax.TupleGetItem(merged, index)))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import relax
 
 from ..ir.scalars import Expr, as_expr, dtype_of, is_integer, same, same_shape, static, substitute
@@ -13,19 +12,12 @@ from ..op.dense import ELEMENTWISE, REDUCE
 from ..op.indexing import BROADCAST, GATHER, WINDOW
 from ..op.matmul import MATMUL
 from ..op.selection import NONZERO
+from ..op.traits import Trait, has_trait
 from .rewriting import Block
-
-_STOCK_ELEMENTWISE = frozenset(
-    f"relax.{name}"
-    for name in """abs add astype divide equal exp greater greater_equal less less_equal log
-    logical_and logical_not logical_or multiply negative not_equal power rsqrt sigmoid sqrt subtract
-    tanh trunc floor ceil sin cos where maximum minimum nn.relu""".split()
-)
 
 
 def is_elementwise(value: Expr) -> bool:
-    is_op = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
-    return is_op and (value.op.name in _STOCK_ELEMENTWISE or ELEMENTWISE.matches(value))
+    return has_trait(value, Trait.ELEMENTWISE)
 
 
 def function_call(block: Block, value: Expr, function: str) -> relax.Call | None:

@@ -1,4 +1,8 @@
-"""Applies small rules to the bindings of dataflow blocks."""
+"""Applies small rules to the bindings of dataflow blocks.
+
+It stands in for `relax.dpl`, whose patterns cannot look through `match_cast`, keep the checks of
+what they remove, or say why they did not fire.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

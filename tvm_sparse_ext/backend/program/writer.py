@@ -1,15 +1,17 @@
 """Follows the bindings of a Relax function, and writes the steps that the VM would have taken."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 from ...ir.bindings import callee_name, variables_in
-from ...ir.relax_workarounds import COPY, GET_ITEM
+from ...ir.relax_workarounds import COPY
 from ...ir.scalars import (
     Dim,
     Expr,
@@ -27,10 +29,13 @@ from ...ir.values import is_constant, known_shape, shape_of
 from ...kernels.language.float_mode import flushing
 from ...op.checks import AFTER
 from ...runtime.signature import TensorSpec
-from ..code import Function
+from ..code import Function, module_of
 from .frame import FRAME, WEIGHTS, Shape, Tensor
 from .kernels import Kernel, NeedsTheVm
 from .steps import Steps
+
+WEIGHT = "tse.weight"
+"""A packed function that only a program knows: it gives the weight of a number."""
 
 _KERNEL = "relax.call_tir"
 
@@ -45,7 +50,7 @@ class Program:
     name: str
     functions: list[Function]
     kernels: list[Kernel]
-    #: The weights after those that the function itself reads from its table.
+    #: The weights after those that the function reads by `WEIGHT`.
     constants: list[Expr]
     frame_words: int
     slot_count: int
@@ -54,29 +59,34 @@ class Program:
     input_places: list[int]
     output_places: list[int]
 
+    @functools.cached_property
+    def module(self) -> tvm.IRModule:
+        """Its functions as TIR, without the kernels."""
+        return module_of(self.functions)
+
 
 def write_program(
     mod: tvm.IRModule,
     function_name: str,
+    target: Target,
     memory_limit: int,
     specs: Mapping[str, TensorSpec] | None = None,
     weight_count: int = 0,
 ) -> Program:
-    """Lowers a function whose operators have all become kernels, for the current target.
+    """Lowers a function whose operators have all become kernels.
 
-    `specs` say how errors name its parameters. With a `weight_count`, its last parameter is the
-    table of that many weights, as `with_weights_apart` leaves it. Raises `NeedsTheVm`.
+    `specs` say how errors name its parameters. The first `weight_count` weights are those that
+    it reads by `WEIGHT`. Raises `NeedsTheVm`.
     """
     name = f"tse.{function_name}"
     writer = _Writer(mod, Steps(name, memory_limit), weight_count)
     function, steps = mod[function_name], writer.steps
-    parameters = list(function.params)[: -1 if weight_count else None]
     with steps.sequence():
         scope: Scope = {}
-        input_places = writer.take_inputs(parameters, specs or {}, scope)
+        input_places = writer.take_inputs(list(function.params), specs or {}, scope)
         result = writer.follow(function.body, scope, is_result=True)
         output_places = list(map(writer.give_output, _leaves(result)))
-    body = flushing(steps.c.finish(), target_architecture())
+    body = flushing(steps.c.finish(), target_architecture(target))
     return Program(
         name,
         [Function(name, [FRAME, WEIGHTS], body, steps.c), *steps.functions.values()],
@@ -216,8 +226,8 @@ class _Writer:
         name, operands, steps = callee_name(call), list(call.args), self.steps
         if name == "relax.call_pure_packed":
             name = str(getattr(operands.pop(0), "global_symbol", ""))
-        if name == GET_ITEM and self._weight_count and operands[0] not in scope:
-            return self._weight(int(operands[1]), call)
+        if name == WEIGHT and int(operands[0]) in range(self._weight_count):
+            return self._weight(int(operands[0]), call)
         known = (COPY, "relax.reshape", "relax.tensor_to_shape", "relax.shape_of")
         if name not in known and not AFTER.matches(call):
             raise NeedsTheVm(f"it calls {name or 'a closure'}")

@@ -4,11 +4,13 @@ import mmap
 from ctypes import sizeof
 
 from ...ir.scalars import Expr, all_of, any_of, const, equal, maximum, minimum, select
-from ...runtime.native.abi import Slot
+from ...runtime.native.abi import Slot, Word
 from ..code import At, Code, Routine
 from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Model, Workspace
 
+# `make memcheck` changes the public ones of these, to get an exact allocation for each tensor.
 ALIGNMENT = 64
+STACKED_SCRATCH = SCRATCH_SLOTS
 SLACK_SHIFT = 2  # a slot grows by a quarter more than it must
 MAPPED_BYTES = 1 << 18
 COPIED_BYTES = 2048
@@ -19,7 +21,7 @@ KEPT_BYTES = 1 << 25
 
 ENTRY_SLOTS, SLOTS_PER_INPUT = 2, 2
 
-_LEASED_BYTES, _LEASED_CALLS, _SOON = 1 << 28, 64, 8
+LEASED_BYTES, _LEASED_CALLS, _SOON = 1 << 28, 64, 8
 _HUGE_PAGES_BYTES, _MADV_HUGEPAGE, _PAGE = 1 << 22, 14, 4096
 _READ_WRITE, _ANONYMOUS = mmap.PROT_READ | mmap.PROT_WRITE, 0x22  # Linux's, and private
 
@@ -111,8 +113,10 @@ def take_scratch(c: Code, _device: Expr, _number: Expr, size: Expr) -> None:
     work = current(c)
     depth = work.scratch_depth
     c.give_if(size < 0)
-    with c.if_(depth >= SCRATCH_SLOTS):
-        c.give(c.invoke("aligned_alloc", 64, aligned(size + 1, 64)))
+    with c.if_(depth >= STACKED_SCRATCH):
+        block = c.new(Word)
+        c.invoke("posix_memalign", block, 64, size, result="int32")
+        c.give(block[0])
     slot = work.slots[depth]
     with c.if_(size >= slot.capacity):
         c.give_unless(grow(c, work, slot, size, False))
@@ -124,10 +128,10 @@ def take_scratch(c: Code, _device: Expr, _number: Expr, size: Expr) -> None:
 def free_scratch(c: Code, _device: Expr, _number: Expr, address: Expr) -> None:
     work = current(c)
     top = work.scratch_depth - 1
-    with c.if_(equal(work.slots[top].address, address)):
+    with c.if_(top >= 0), c.if_(equal(work.slots[top].address, address)):
         work.scratch_depth = top
-    with c.else_():
-        c.invoke("free", address)
+        c.give()
+    c.invoke("free", address)
 
 
 @Routine
@@ -196,7 +200,7 @@ def return_workspace(c: Code, model: At[Model], work: At[Workspace]) -> None:
     with c.if_(work.held_bytes > KEPT_BYTES):
         renewed = select(since_drop > 0, _LEASED_CALLS, 0)
         work.lease = select(work.lease > 0, work.lease - 1, renewed)
-        with c.if_(any_of(equal(work.lease, 0), work.held_bytes > _LEASED_BYTES)):
+        with c.if_(any_of(equal(work.lease, 0), work.held_bytes > LEASED_BYTES)):
             c.atomic_write(counter, 1)
             c.give(drop_workspace(c, work))
     with c.loop(0, _idle_places(model)) as i:

@@ -8,7 +8,7 @@ from tvm import relax
 
 from ...op.operands import expect
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, converter
 from ..string_values import as_spans, from_spans
 from ..values import Guard, Value
 from .shapes import fill
@@ -37,12 +37,13 @@ def const(c: Context, *, value: Callable[[], np.ndarray]) -> Value:
     folds=True,
     total=True,
     strings=True,
+    passes_on=True,
 )
 def identity(_c: Context, *values: Value) -> list[Value]:
     return list(values)
 
 
-@converter("Switch", "RefSwitch", total=True, strings=True)
+@converter("Switch", "RefSwitch", total=True, strings=True, passes_on=True)
 def switch(_c: Context, value: Value, predicate: Value) -> list[Value]:
     expect(predicate.rank == 0 and predicate.dtype == "bool", "the predicate must be a bool scalar")
     return [value, value]
@@ -53,7 +54,7 @@ def _holds(c: Context, guard: Guard) -> Value:
     return functools.reduce(functools.partial(c.apply, relax.op.logical_and), terms)
 
 
-@converter("Merge", total=True)
+@converter("Merge", total=True, moves=EVERY)
 def merge(c: Context, first: Value, *others: Value) -> Value:
     if all(other is first for other in others):
         return first

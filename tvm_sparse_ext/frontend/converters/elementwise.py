@@ -14,9 +14,9 @@ from ...ir.scalars import Expr, as_expr, dtype_of, equal, is_float, maximum, min
 from ...ir.workarounds import signed
 from ...op.operands import expect
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, converter
 from ..string_values import as_spans
-from ..values import HOST_DTYPES, Value, as_array
+from ..values import HOST_DTYPES, Value, object_array
 
 R = relax.op
 
@@ -117,7 +117,7 @@ def fold(c: Context, function: Callable[..., Expr], dtype: str, *values: Value) 
     results = [c.simplify(function(*map(as_expr, items))) for items in zip(*columns, strict=True)]
     if dtype == "bool":
         results = [bool(item) if isinstance(item, int) else item for item in results]
-    return Value.of_elements(as_array(results).reshape(shape), dtype)
+    return Value.of_elements(object_array(results).reshape(shape), dtype)
 
 
 def compute(c: Context, name: str, *values: Value) -> Value:
@@ -269,13 +269,13 @@ def _cast(c: Context, dtype: str, scalar: Expr) -> Any:
     return signed(scalar, 32) if wraps else scalar.astype("int64")
 
 
-@converter("SelectV2", folds=True, elementwise=True)
+@converter("SelectV2", folds=True, elementwise=True, moves=EVERY)
 def select_v2(c: Context, condition: Value, x: Value, y: Value) -> Value:
     folded = fold(c, select, x.dtype, condition, x, y)
     return folded or c.apply(R.where, *c.broadcast(condition, x, y))
 
 
-@converter("Select", folds=True)
+@converter("Select", folds=True, moves=EVERY)
 def select_rows(c: Context, condition: Value, x: Value, y: Value) -> Value:
     y = c.with_shape(y, x.shape, "the second operand")
     if condition.rank == 1 and x.rank > 1:

@@ -8,7 +8,7 @@ from ... import op
 from ...ir.scalars import Dim, product, static
 from ...op.operands import expect
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, converter
 from ..values import Value
 from .elementwise import cast, compute, select_v2, with_number
 from .reduction import reduce
@@ -16,7 +16,7 @@ from .shapes import concatenate, permute
 from .slicing import window
 
 
-@converter("GatherV2", folds=True)
+@converter("GatherV2", folds=True, moves=EVERY)
 def gather_v2(c: Context, x: Value, indices: Value, axis: Value, *, batch_dims: int = 0) -> Value:
     batch_dims += indices.rank if batch_dims < 0 else 0
     along = c.axis(axis, x.rank)
@@ -24,7 +24,9 @@ def gather_v2(c: Context, x: Value, indices: Value, axis: Value, *, batch_dims: 
 
 
 # TensorFlow checks the indices whatever `validate_indices` says.
-@converter("Gather", "ResourceGather", ignores=["dtype", "validate_indices"], folds=True)
+@converter(
+    "Gather", "ResourceGather", ignores=["dtype", "validate_indices"], folds=True, moves=EVERY
+)
 def gather_rows(c: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     batch_dims += indices.rank if batch_dims < 0 else 0
     return gather(c, x, indices, batch_dims, batch_dims)
@@ -39,7 +41,7 @@ def gather(c: Context, x: Value, indices: Value, axis: int = 0, batch_dims: int 
     return c.apply(op.gather, x, indices, axis, batch_dims, node=c.node)
 
 
-@converter("GatherNd", "ResourceGatherNd", ignores=["dtype"])
+@converter("GatherNd", "ResourceGatherNd", ignores=["dtype"], moves=EVERY)
 def gather_nd(c: Context, x: Value, indices: Value, *, bad_indices_policy: str = "") -> Value:
     if not skips_bad_indices(bad_indices_policy):
         return c.apply(op.gather_nd, x, indices, node=c.node)
@@ -112,7 +114,7 @@ def list_diff(c: Context, x: Value, y: Value, *, out_idx: str = "int32") -> list
     return [gather(c, x, kept), cast(c, kept, DstT=out_idx)]
 
 
-@converter("DynamicPartition")
+@converter("DynamicPartition", moves=EVERY)
 def dynamic_partition(
     c: Context, data: Value, labels: Value, *, num_partitions: int
 ) -> list[Value]:
@@ -128,7 +130,7 @@ def dynamic_partition(
     return parts
 
 
-@converter("DynamicStitch", "ParallelDynamicStitch")
+@converter("DynamicStitch", "ParallelDynamicStitch", moves=EVERY)
 def dynamic_stitch(c: Context, *operands: Value) -> Value:
     count = len(operands) // 2
     pairs = [
@@ -142,7 +144,7 @@ def dynamic_stitch(c: Context, *operands: Value) -> Value:
     return whole
 
 
-@converter("OneHot", sizes=[1])
+@converter("OneHot", sizes=[1], moves=EVERY)
 def one_hot(
     c: Context, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = -1
 ) -> Value:

@@ -7,7 +7,7 @@ from ...ir.scalars import all_of, any_of, describe, equal, maximum, select, stat
 from ...op.diagonal import band_ends
 from ...op.operands import best_known, expect
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, converter
 from ..values import Value
 from .elementwise import cast, compute, select_v2
 from .gather import iota
@@ -64,7 +64,7 @@ def diagonals(c: Context, k: Value | None) -> list[int]:
     return [0] if k is None else c.integers(k, "k")
 
 
-@converter("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
+@converter("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3", moves=EVERY)
 def matrix_set_diag(
     c: Context, x: Value, diagonal: Value, k: Value | None = None, *, align: str = "LEFT_LEFT"
 ) -> Value:

@@ -9,7 +9,7 @@ from ...ir.scalars import Dim, all_of, as_expr, describe, equal, product, select
 from ...op.checks import equal_shapes
 from ...op.operands import expect
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, LAST, SECOND, converter
 from ..values import Value
 from .elementwise import cast, compute, select_v2, with_number
 from .gather import flatten, gather, iota
@@ -69,7 +69,7 @@ def rows_of_lengths(c: Context, lengths: Value) -> Rows:
     return Rows(c, splits, items)
 
 
-@converter("RaggedTensorToSparse")
+@converter("RaggedTensorToSparse", moves=SECOND)
 def ragged_to_sparse(c: Context, *operands: Value) -> list[Value]:
     values, levels = operands[-1], _levels(c, operands[:-1], operands[-1])
     coordinates = [levels[0].ids, levels[0].columns()]
@@ -102,7 +102,7 @@ def _splits_of_ids(c: Context, ids: Value, rows: Dim) -> Value:
     )
 
 
-@converter("RaggedTensorToTensor", sizes=[0])
+@converter("RaggedTensorToTensor", sizes=[0], moves=EVERY)
 def ragged_to_tensor(
     c: Context,
     shape: Value,
@@ -156,7 +156,7 @@ def ragged_to_tensor(
     return c.apply(op.pick, values, items, default)
 
 
-@converter("RaggedFillEmptyRows", sizes=[2])
+@converter("RaggedFillEmptyRows", sizes=[2], moves=SECOND)
 def ragged_fill_empty_rows(
     c: Context, ids: Value, values: Value, rows: Value, default: Value
 ) -> list[Value]:
@@ -182,7 +182,9 @@ def ragged_range(c: Context, *operands: Value, Tsplits: str = "int64") -> list[V
     return [cast(c, rows.splits, DstT=Tsplits), values]
 
 
-@converter("RaggedGather", ignores=["OUTPUT_RAGGED_RANK"])  # it follows from the operands
+@converter(
+    "RaggedGather", ignores=["OUTPUT_RAGGED_RANK"], moves=LAST
+)  # it follows from the operands
 def ragged_gather(c: Context, *operands: Value, Tsplits: str = "int64") -> list[Value]:
     *nested, values, indices = operands
     results = [

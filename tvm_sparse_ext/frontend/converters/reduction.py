@@ -12,7 +12,7 @@ from ...ir.scalars import Dim, as_expr, maximum, minimum, product, static
 from ...op.operands import expect
 from ..context import Context
 from ..registry import converter
-from ..values import Value, as_array
+from ..values import Value, object_array
 from .elementwise import cast, compute, reciprocal, with_number
 
 _ON_HOST: dict[str, Callable[..., Dim]] = {
@@ -38,7 +38,9 @@ def reduce(c: Context, x: Value, combiner: str, axes: Sequence[int], keep: bool 
     if combiner in _ON_HOST and x.fits_on_host and count and c.on_host(x):
         rows = np.moveaxis(c.numbers(x), axes, range(len(axes))).reshape(count, -1).T.tolist()
         totals = [functools.reduce(_ON_HOST[combiner], map(as_expr, row)) for row in rows]
-        result = Value.of_elements(as_array(list(map(c.simplify, totals))).reshape(kept), x.dtype)
+        result = Value.of_elements(
+            object_array(list(map(c.simplify, totals))).reshape(kept), x.dtype
+        )
     elif count == 1:
         result = c.reshape(x, kept)
     else:

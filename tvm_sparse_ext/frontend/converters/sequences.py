@@ -85,7 +85,7 @@ def bound(c: Context, bounds: Value, values: Value, *, out_type: str = "int32") 
     return cast(c, c.apply(op.search_sorted, bounds, values, c.op == "UpperBound"), DstT=out_type)
 
 
-@converter("Bucketize")
+@converter("Bucketize", keeps_shape=True)
 def bucketize(c: Context, x: Value, *, boundaries: Sequence[float]) -> Value:
     expect(list(boundaries) == sorted(boundaries), "the boundaries must be sorted")
     dtype = "float64" if x.dtype == "float64" else "float32"

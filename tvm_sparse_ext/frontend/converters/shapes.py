@@ -22,7 +22,7 @@ from ...ir.workarounds import divisor
 from ...op.checks import equal_shapes, valid_shape
 from ...op.operands import best_known, expect
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, converter
 from ..values import Value
 
 
@@ -46,7 +46,7 @@ def rank(_c: Context, x: Value) -> Value:
     return Value.of_elements(x.rank, "int32")
 
 
-@converter("EnsureShape", folds=True)
+@converter("EnsureShape", folds=True, moves=EVERY)
 def ensure_shape(c: Context, x: Value, *, shape: Sequence[int | None] | None) -> Value:
     if shape is None:
         return x
@@ -55,7 +55,7 @@ def ensure_shape(c: Context, x: Value, *, shape: Sequence[int | None] | None) ->
     return c.with_shape(x, sizes, "the tensor")
 
 
-@converter("Reshape", sizes=[1], ranks={1: 1}, folds=True)
+@converter("Reshape", sizes=[1], ranks={1: 1}, folds=True, moves=EVERY)
 def reshape(c: Context, x: Value, shape: Value) -> Value:
     c.on_host(x)
     wanted = c.sizes(shape)
@@ -93,7 +93,7 @@ def _missing_size(c: Context, shape: Sequence[Dim], given: Sequence[Dim]) -> Dim
     return c.simplify(elements)
 
 
-@converter("ExpandDims", folds=True)
+@converter("ExpandDims", folds=True, moves=EVERY)
 def expand_dims(c: Context, x: Value, axis: Value) -> Value:
     c.on_host(x)
     return _insert_axis(c, x, c.axis(axis, x.rank + 1))
@@ -103,7 +103,7 @@ def _insert_axis(c: Context, x: Value, axis: int) -> Value:
     return c.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]])
 
 
-@converter("Squeeze", folds=True)
+@converter("Squeeze", folds=True, moves=EVERY)
 def squeeze(c: Context, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
     c.on_host(x)
     axes = {c.axis(axis, x.rank) for axis in squeeze_dims}
@@ -114,7 +114,7 @@ def squeeze(c: Context, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
     return c.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-@converter("Transpose", folds=True)
+@converter("Transpose", folds=True, moves=EVERY)
 def transpose(c: Context, x: Value, perm: Value) -> Value:
     return permute(c, x, [c.axis(axis, x.rank) for axis in c.integers(perm, "a permutation")])
 
@@ -128,12 +128,12 @@ def permute(c: Context, x: Value, axes: Sequence[int]) -> Value:
     return c.apply(relax.op.permute_dims, x, list(axes))
 
 
-@converter("ConcatV2", folds=True)
+@converter("ConcatV2", folds=True, moves=EVERY)
 def concat_v2(c: Context, *operands: Value) -> Value:
     return concatenate(c, operands[:-1], c.axis(operands[-1], operands[0].rank))
 
 
-@converter("Concat", folds=True)
+@converter("Concat", folds=True, moves=EVERY)
 def concat(c: Context, axis: Value, *values: Value) -> Value:
     return concat_v2(c, *values, axis)
 
@@ -153,7 +153,7 @@ def concatenate(c: Context, values: Sequence[Value], axis: int) -> Value:
     return c.apply(relax.op.concat, values, axis)
 
 
-@converter("Pack", folds=True)
+@converter("Pack", folds=True, moves=EVERY)
 def pack(c: Context, *values: Value, axis: int = 0) -> Value:
     c.on_host(*values)
     axis = c.axis(axis, values[0].rank + 1)
@@ -161,18 +161,19 @@ def pack(c: Context, *values: Value, axis: int = 0) -> Value:
     return concatenate(c, [_insert_axis(c, x, axis) for x in values], axis)
 
 
-@converter("Fill", sizes=[0], folds=True)
+@converter("Fill", sizes=[0], folds=True, moves=EVERY)
 def fill(c: Context, shape: Value, value: Value) -> Value:
     expect(value.rank == 0, "the value must be a scalar")
     return c.broadcast_to(value, c.new_shape(c.sizes(shape)))
 
 
-@converter("ZerosLike", "OnesLike")
+@converter("OnesLike", keeps_shape=True)
+@converter("ZerosLike", keeps_shape=True, moves=EVERY)
 def filled_like(c: Context, x: Value) -> Value:
     return c.broadcast_to(c.scalar(c.op == "OnesLike", x.dtype), x.shape)
 
 
-@converter("BroadcastTo", sizes=[1], folds=True)
+@converter("BroadcastTo", sizes=[1], folds=True, moves=EVERY)
 def broadcast_to(c: Context, x: Value, shape: Value) -> Value:
     sizes = c.new_shape(c.sizes(shape))
     expect(x.rank <= len(sizes), "the tensor has more axes than the shape")
@@ -182,7 +183,7 @@ def broadcast_to(c: Context, x: Value, shape: Value) -> Value:
     return c.broadcast_to(x, sizes)
 
 
-@converter("Tile", sizes=[1], folds=True)
+@converter("Tile", sizes=[1], folds=True, moves=EVERY)
 def tile(c: Context, x: Value, multiples: Value) -> Value:
     counts = c.sizes(multiples)
     expect(len(counts) == x.rank, f"there must be {x.rank} multiples")

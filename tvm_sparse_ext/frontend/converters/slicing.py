@@ -7,7 +7,7 @@ from ...ir.scalars import Dim, all_of, as_expr, clamp, describe, equal, maximum,
 from ...op.checks import valid_shape
 from ...op.operands import expect
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, converter
 from ..values import Value
 
 
@@ -27,7 +27,7 @@ def window(
     return c.apply(op.window, x, begin, sizes, strides)
 
 
-@converter("Slice", sizes=[1, 2], folds=True)
+@converter("Slice", sizes=[1, 2], folds=True, moves=EVERY)
 def slice_(c: Context, x: Value, begin: Value, size: Value) -> Value:
     starts, given = c.sizes(begin), c.sizes(size)
     expect(len(starts) == len(given) == x.rank, f"begin and size must have {x.rank} elements")
@@ -59,7 +59,7 @@ def _strided_range(size: Dim, begin: Dim | None, end: Dim | None, stride: int) -
     return first, (maximum(span, 0) + abs(stride) - 1) // abs(stride)
 
 
-@converter("StridedSlice", sizes=[1, 2], folds=True)
+@converter("StridedSlice", sizes=[1, 2], folds=True, moves=EVERY)
 def strided_slice(
     c: Context,
     x: Value,
@@ -119,7 +119,7 @@ def _pieces(c: Context, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Val
     return pieces
 
 
-@converter("Unpack", folds=True)
+@converter("Unpack", folds=True, moves=EVERY)
 def unpack(c: Context, x: Value, *, num: int, axis: int = 0) -> list[Value]:
     axis = c.axis(axis, x.rank)
     c.require(equal(x.shape[axis], num), [f"cannot unpack {num} from a size of ", x.shape[axis]])
@@ -127,7 +127,7 @@ def unpack(c: Context, x: Value, *, num: int, axis: int = 0) -> list[Value]:
     return [c.reshape(piece, shape) for piece in _pieces(c, x, axis, [1] * num)]
 
 
-@converter("Split", folds=True)
+@converter("Split", folds=True, moves=EVERY)
 def split(c: Context, axis: Value, x: Value, *, num_split: int) -> list[Value]:
     along = c.axis(axis, x.rank)
     size = x.shape[along]
@@ -135,7 +135,7 @@ def split(c: Context, axis: Value, x: Value, *, num_split: int) -> list[Value]:
     return _pieces(c, x, along, [size // num_split] * num_split)
 
 
-@converter("SplitV", ignores=["num_split"], sizes=[1], folds=True)
+@converter("SplitV", ignores=["num_split"], sizes=[1], folds=True, moves=EVERY)
 def split_v(c: Context, x: Value, sizes: Value, axis: Value) -> list[Value]:
     along, given = c.axis(axis, x.rank), c.sizes(sizes)
     rest = x.shape[along] - sum(maximum(size, 0) for size in given)
@@ -145,7 +145,7 @@ def split_v(c: Context, x: Value, sizes: Value, axis: Value) -> list[Value]:
     return _pieces(c, x, along, lengths)
 
 
-@converter("ReverseV2", folds=True)
+@converter("ReverseV2", folds=True, moves=EVERY)
 def reverse(c: Context, x: Value, axes: Value) -> Value:
     listed = [c.axis(axis, x.rank) for axis in c.integers(axes, "axes")]
     expect(len(set(listed)) == len(listed), f"the axes {listed} repeat")
@@ -153,7 +153,7 @@ def reverse(c: Context, x: Value, axes: Value) -> Value:
     return window(c, x, begin, x.shape, [-1 if axis in listed else 1 for axis in range(x.rank)])
 
 
-@converter("Pad", "PadV2", sizes=[1])
+@converter("Pad", "PadV2", sizes=[1], moves=EVERY)
 def pad(c: Context, x: Value, paddings: Value, value: Value | None = None) -> Value:
     amounts = c.sizes(c.reshape(c.with_shape(paddings, [x.rank, 2], "the paddings"), [2 * x.rank]))
     c.require(*valid_shape(amounts))

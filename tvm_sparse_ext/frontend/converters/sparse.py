@@ -7,7 +7,7 @@ from ...ir.scalars import as_expr, describe, equal, product, static
 from ...op.operands import expect
 from ...op.reshape import countable
 from ..context import Context
-from ..registry import converter
+from ..registry import EVERY, SECOND, converter
 from ..values import Value
 
 
@@ -42,7 +42,7 @@ def sparse_reshape(c: Context, indices: Value, shape: Value, new_shape: Value) -
     return [new_indices, resolved or computed]
 
 
-@converter("SparseFillEmptyRows", sizes=[2], ranks={0: 2, 1: 1, 2: 1, 3: 0})
+@converter("SparseFillEmptyRows", sizes=[2], ranks={0: 2, 1: 1, 2: 1, 3: 0}, moves=SECOND)
 def sparse_fill_empty_rows(
     c: Context, indices: Value, values: Value, shape: Value, default: Value
 ) -> list[Value]:
@@ -58,7 +58,7 @@ def sparse_fill_empty_rows(
     return [filled, c.relabel(new_values, filled.shape[:1]), empty, reverse_map]
 
 
-@converter("SparseToDense", sizes=[1], ranks={1: 1, 3: 0})
+@converter("SparseToDense", sizes=[1], ranks={1: 1, 3: 0}, moves=EVERY)
 def sparse_to_dense(
     c: Context,
     indices: Value,

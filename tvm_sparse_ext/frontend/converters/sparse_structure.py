@@ -1,8 +1,8 @@
 """Operators that rearrange the entries of sparse tensors."""
 
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ... import op
 from ...errors import UnsupportedOpError
@@ -21,7 +21,7 @@ from ...ir.scalars import (
 from ...op.operands import expect
 from ...op.reshape import countable
 from ..context import Context
-from ..registry import converter
+from ..registry import SECOND, converter
 from ..values import Value
 from .elementwise import compute
 from .gather import gather, positions
@@ -77,12 +77,12 @@ def reorder(c: Context, x: Sparse) -> Sparse:
     return take(c, x, c.apply(op.sort_order, x.indices))
 
 
-@converter("SparseReorder", sizes=[2], ranks=SPARSE_RANKS)
+@converter("SparseReorder", sizes=[2], ranks=SPARSE_RANKS, moves=SECOND)
 def sparse_reorder(c: Context, *operands: Value) -> list[Value]:
     return reorder(c, sparse(c, *operands)).outputs()[:2]
 
 
-@converter("SparseConcat", sizes=range(2, 1000))
+@converter("SparseConcat", sizes=range(2, 1000), moves=SECOND)
 def sparse_concat(c: Context, *operands: Value, concat_dim: int) -> list[Value]:
     count = len(operands) // 3
     parts = [sparse(c, *operands[i::count]) for i in range(count)]
@@ -121,7 +121,7 @@ def _slice(c: Context, x: Sparse, start: Sequence[Dim], size: Sequence[Dim]) -> 
     return take(c, Sparse(moved, x.values, shape), positions(c, reduce(c, inside, "all", [1])))
 
 
-@converter("SparseSlice", sizes=[2, 3, 4], ranks={**SPARSE_RANKS, 3: 1, 4: 1})
+@converter("SparseSlice", sizes=[2, 3, 4], ranks={**SPARSE_RANKS, 3: 1, 4: 1}, moves=SECOND)
 def sparse_slice(
     c: Context, indices: Value, values: Value, shape: Value, start: Value, size: Value
 ) -> list[Value]:
@@ -133,7 +133,11 @@ def sparse_slice(
     return _slice(c, x, first, count).outputs()
 
 
-@converter("SparseSplit", sizes=[3])
+def _split_values(attributes: Mapping[str, Any]) -> slice:
+    return slice(attributes["num_split"], 2 * attributes["num_split"])
+
+
+@converter("SparseSplit", sizes=[3], moves=_split_values)
 def sparse_split(c: Context, axis: Value, *operands: Value, num_split: int) -> list[Value]:
     x = sparse(c, *operands)
     along = c.axis(axis, len(x.shape))

@@ -21,13 +21,13 @@ from .shapes import pack
 from .slicing import window
 
 
-@converter("StringToHashBucketFast", strings=True)
+@converter("StringToHashBucketFast", strings=True, keeps_shape=True)
 def hash_bucket(c: Context, x: Value, *, num_buckets: int) -> Value:
     expect(x.dtype == "string" and num_buckets > 0, "it takes strings and at least one bucket")
     return c.apply(op.fingerprint, *as_spans(c, x), num_buckets)
 
 
-@converter("AsString", strings=True)
+@converter("AsString", strings=True, keeps_shape=True)
 def as_string(c: Context, x: Value, *, width: int = -1, fill: str = "") -> Value:
     if width > 0 or fill or not (is_integer(x.dtype) or x.dtype == "string"):
         raise UnsupportedOpError("on other than integers, or with padding")
@@ -124,7 +124,7 @@ def table_size(_c: Context, table: _Table) -> Value:
     return Value.of_array(np.array(len(table.contents[0]), "int64"))
 
 
-@converter("LookupTableFind", "LookupTableFindV2", strings=True)
+@converter("LookupTableFind", "LookupTableFindV2", strings=True, keeps_shape=True)
 def table_find(c: Context, table: _Table, keys: Value, default: Value) -> Value:
     def build() -> tuple[list[Value], Value]:
         order, index = indexed(table.contents[0])

@@ -17,7 +17,7 @@ from tvm.relax.frontend.tflite import tflite_frontend as stock
 from ...errors import InvalidModelError, UnsupportedOpError
 from ...limits import implied_elements
 from ...runtime.signature import ATTRIBUTE, Signature
-from ..graph import Graph, Node, Tensor, constant, placeholder
+from ..graph import Graph, Node, Tensor, constant_node, placeholder
 from ..interface import tensor_spec
 from .files import choose_signature, is_tflite, read_model_file
 from .protobuf import attributes, stated_attributes, tensorflow
@@ -127,7 +127,7 @@ class _Reader:
 
     def _tensor(self, index: int) -> Tensor:
         if index not in self.tensors:
-            self.tensors[index] = constant(self._constant(index), name=self._name(index))
+            self.tensors[index] = constant_node(self._constant(index), name=self._name(index))
         return self.tensors[index]
 
     def _constant(self, index: int) -> np.ndarray:

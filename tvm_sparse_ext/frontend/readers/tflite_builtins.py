@@ -7,7 +7,7 @@ from typing import Any
 
 import tflite
 
-from ..graph import Node, Tensor, constant
+from ..graph import Node, Tensor, constant_node
 
 
 def enum_names(enum: type) -> dict[int, str]:
@@ -102,7 +102,7 @@ def _strided_slice(b: Builtin, x: Tensor, begin: Tensor, end: Tensor, strides: T
 @_builtin("SPARSE_TO_DENSE")
 def _sparse_to_dense(b: Builtin, *inputs: Tensor) -> Tensor:
     # TFLite ignores `validate_indices`, and takes a default of shape [1].
-    default = b.node("Reshape", inputs[3], constant([], "int32"))
+    default = b.node("Reshape", inputs[3], constant_node([], "int32"))
     return b.node("SparseToDense", *inputs[:3], default, validate_indices=False)
 
 
@@ -129,7 +129,7 @@ def _unique(b: Builtin, x: Tensor) -> Tensor:
 @_builtin("RESHAPE")
 def _reshape(b: Builtin, x: Tensor, shape: Tensor | None = None) -> Tensor:
     sizes = [b.options.NewShape(i) for i in range(b.option("NewShapeLength"))]
-    return b.node("Reshape", x, shape or constant(sizes, "int32"))
+    return b.node("Reshape", x, shape or constant_node(sizes, "int32"))
 
 
 @_builtin("SQUEEZE")
@@ -140,31 +140,33 @@ def _squeeze(b: Builtin, x: Tensor) -> Tensor:
 
 @_builtin("CONCATENATION")
 def _concatenation(b: Builtin, *inputs: Tensor) -> Tensor:
-    return b.activated(b.node("ConcatV2", *inputs, constant(b.option("Axis"), "int32")))
+    return b.activated(b.node("ConcatV2", *inputs, constant_node(b.option("Axis"), "int32")))
 
 
 @_builtin("GATHER")
 def _gather(b: Builtin, x: Tensor, indices: Tensor) -> Tensor:
-    axis = constant(b.option("Axis"), "int32")
+    axis = constant_node(b.option("Axis"), "int32")
     return b.node("GatherV2", x, indices, axis, batch_dims=b.option("BatchDims"))
 
 
 @_builtin("SOFTMAX")
 def _softmax(b: Builtin, x: Tensor) -> Tensor:
     beta = b.option("Beta", 1.0)
-    return b.node("Softmax", x if beta == 1 else b.node("Mul", x, constant(beta, "float32")))
+    return b.node("Softmax", x if beta == 1 else b.node("Mul", x, constant_node(beta, "float32")))
 
 
 @_builtin("RELU_N1_TO_1")
 def _relu_n1_to_1(b: Builtin, x: Tensor) -> Tensor:
-    return b.node("Minimum", b.node("Maximum", x, constant(-1, "float32")), constant(1, "float32"))
+    return b.node(
+        "Minimum", b.node("Maximum", x, constant_node(-1, "float32")), constant_node(1, "float32")
+    )
 
 
 @_builtin("FULLY_CONNECTED")
 def _fully_connected(b: Builtin, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     if not b.option("KeepNumDims"):
-        depth = b.node("Gather", b.node("Shape", weights), constant(1, "int32"))
-        x = b.node("Reshape", x, b.node("Pack", constant(-1, "int32"), depth))
+        depth = b.node("Gather", b.node("Shape", weights), constant_node(1, "int32"))
+        x = b.node("Reshape", x, b.node("Pack", constant_node(-1, "int32"), depth))
     product = b.node("BatchMatMulV2", x, weights, adj_y=True)
     return b.activated(b.node("AddV2", product, bias) if bias else product)
 
@@ -201,5 +203,9 @@ def _embedding_lookup_sparse(b: Builtin, *inputs: Tensor) -> Tensor:
 
 @_builtin("L2_NORMALIZATION")
 def _l2_normalization(b: Builtin, x: Tensor) -> Tensor:
-    norm = b.node("Sqrt", b.node("Sum", b.node("Square", x), constant(-1, "int32"), keep_dims=True))
-    return b.activated(b.node("RealDiv", x, b.node("Maximum", norm, constant(1e-6, "float32"))))
+    norm = b.node(
+        "Sqrt", b.node("Sum", b.node("Square", x), constant_node(-1, "int32"), keep_dims=True)
+    )
+    return b.activated(
+        b.node("RealDiv", x, b.node("Maximum", norm, constant_node(1e-6, "float32")))
+    )

@@ -30,8 +30,8 @@ SUMS = ("sum", "mean", "sqrtn")
 COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **dict.fromkeys(SUMS, scalar.add),
     "prod": lambda total, x: total * x if is_float(dtype_of(x)) else scalar.multiply(total, x),
-    "max": scalar.maximum,
-    "min": scalar.minimum,
+    "max": scalar.nan_maximum,
+    "min": scalar.nan_minimum,
     # SparseReduceMax forgets a NaN at the next element.
     "latest_max": lambda total, x: select(total > x, total, x),
     "all": operator.and_,

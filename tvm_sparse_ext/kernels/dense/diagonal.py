@@ -35,7 +35,7 @@ class Band:
 
     @property
     def length(self) -> Expr:
-        """Of the longest diagonal."""
+        """The length of the longest diagonal."""
         return minimum(self.rows + min(self.high, 0), self.columns - max(self.low, 0))
 
     @property

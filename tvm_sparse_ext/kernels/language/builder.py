@@ -1,4 +1,8 @@
-"""Writes the statements of a TIR kernel from ordinary Python."""
+"""Writes the statements of a TIR kernel from ordinary Python.
+
+It stands in for TVM's script builder, which keeps its state in a stack for each thread and cannot
+free a kernel's scratch memory where that raises.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager

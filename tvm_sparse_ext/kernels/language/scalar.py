@@ -105,11 +105,11 @@ def not_equal(x: Expr, y: Expr) -> Expr:
     return any_of(is_nan(x), is_nan(y), negate(equal(widen(x), widen(y))))
 
 
-def maximum(x: Expr, y: Expr) -> Expr:
+def nan_maximum(x: Expr, y: Expr) -> Expr:
     return select(any_of(x > y, is_nan(x)), x, y)
 
 
-def minimum(x: Expr, y: Expr) -> Expr:
+def nan_minimum(x: Expr, y: Expr) -> Expr:
     return select(any_of(x < y, is_nan(x)), x, y)
 
 
@@ -282,8 +282,8 @@ FUNCTIONS.update(
     float32_digits=functools.partial(_with_digits, 23),
     exp=tirx.exp,
     is_nan=is_nan,
-    maximum=lambda x, y: flushed(maximum(x, y)),
-    minimum=lambda x, y: flushed(minimum(x, y)),
+    maximum=lambda x, y: flushed(nan_maximum(x, y)),
+    minimum=lambda x, y: flushed(nan_minimum(x, y)),
     round=tirx.nearbyint,
     rsqrt=tirx.rsqrt,
     sigmoid=tirx.sigmoid,

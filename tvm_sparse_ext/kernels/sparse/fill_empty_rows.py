@@ -51,15 +51,21 @@ def fill_rows(
     default_value: te.Tensor,
     starts: te.Tensor,
     ranks: te.Tensor,
+    sizes: te.Tensor,
     total: Dim,
-    was_sorted: Expr,
+    check_total: bool = False,
 ) -> list[te.Tensor]:
-    """The filled indices and values, and the reverse index map, from what `group_rows` gave."""
+    """The filled indices and values, and the reverse index map, from what `group_rows` gave.
+    `total` is the first of its `sizes`."""
     entries, width = sparse_indices.shape
     rows = starts.shape[0] - 1
 
     def body(k: Primitives, *buffers: Buffer) -> None:
-        indices, values, default, starts, ranks, out_indices, out_values, reverse_map = buffers
+        indices, values, default, starts, ranks, sizes, *outputs = buffers
+        out_indices, out_values, reverse_map = outputs
+        if check_total:
+            counted = k.read(sizes, 0)
+            k.require(equal(total, counted), "filling gives ", counted, " entries, not ", total)
         fillers_before = k.scratch([rows], "int64")
         kind = tirx.ForKind.SERIAL if static(width) is None else tirx.ForKind.UNROLLED
 
@@ -72,7 +78,7 @@ def fill_rows(
                     k.store(out_indices, [position, axis], select(equal(axis, 0), row, 0))
 
         def place_entry(entry: Expr) -> None:
-            rank = tirx.if_then_else(was_sorted > 0, entry, ranks[entry])
+            rank = tirx.if_then_else(sizes[1] > 0, entry, ranks[entry])
             position = k.let(rank + fillers_before[indices[entry, 0]])
             k.store(reverse_map, entry, position)
             k.store(out_values, position, values[entry])
@@ -82,6 +88,6 @@ def fill_rows(
         k.scan(rows, lambda row: _is_empty(starts, row).astype("int64"), place_filler)
         k.map([entries], place_entry, cost=4)
 
-    inputs = [sparse_indices, sparse_values, default_value, starts, ranks]
+    inputs = [sparse_indices, sparse_values, default_value, starts, ranks, sizes]
     outputs = [([total, width], "int64"), ([total], str(sparse_values.dtype)), ([entries], "int64")]
     return opaque("fill_rows", inputs, outputs, body)

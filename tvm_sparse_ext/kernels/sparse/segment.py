@@ -35,7 +35,8 @@ def segment_count(segment_ids: te.Tensor, node: str = "") -> te.Tensor:
     def body(k: Primitives, ids: Buffer, size: Buffer) -> None:
         segments = k.cell(0)
         with k.if_(count > 0):
-            last = as_index(k.read(ids, *[count - 1, 0][: len(ids.shape)]))
+            place = [count - 1] if len(ids.shape) == 1 else [count - 1, 0]
+            last = as_index(k.read(ids, *place))
             k.require(~outside(last, _MOST_SEGMENTS), *segment_message(last, _MOST_SEGMENTS))
             segments.set(last + 1)
         k.write(size, 0, segments.get())

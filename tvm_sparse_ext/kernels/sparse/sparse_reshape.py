@@ -28,15 +28,6 @@ _SMALL_BITS = 31
 _MOST_UNROLLED_AXES = 6  # TVM takes exponential time to simplify nested divisions
 
 
-def sparse_reshape(
-    sparse_indices: te.Tensor, prev_shape: te.Tensor, new_shape: te.Tensor, node: str = ""
-) -> tuple[te.Tensor, te.Tensor]:
-    """The COO indices and the shape of a sparse tensor after reshaping it."""
-    entries, width = sparse_indices.shape
-    shape, plan = reshape_plan(entries, width, prev_shape, new_shape, node)
-    return reshape_indices(sparse_indices, plan, shape.shape[0]), shape
-
-
 def reshape_plan(
     entries: Expr, width: Expr, prev_shape: te.Tensor, new_shape: te.Tensor, node: str = ""
 ) -> list[te.Tensor]:

@@ -22,21 +22,6 @@ from ..language.primitives import Primitives
 from ..language.stage import injective, opaque
 
 
-def sparse_to_dense(
-    sparse_indices: te.Tensor,
-    output_shape: Sequence[Dim],
-    sparse_values: te.Tensor,
-    default_value: te.Tensor,
-    validate_indices: bool = True,
-    node: str = "",
-) -> te.Tensor:
-    """The dense form of COO entries."""
-    places = dense_places(sparse_indices, output_shape)
-    return scatter_values(
-        places, output_shape, sparse_values, default_value, validate_indices, node
-    )
-
-
 def dense_places(sparse_indices: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
     """The row-major position of each entry, or -1 for one that is out of bounds."""
     rank = len(sparse_indices.shape)
