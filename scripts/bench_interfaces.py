@@ -1,6 +1,8 @@
 """Times models through each way to call them, at batch sizes that nothing was tuned to."""
 
 import argparse
+import ctypes
+import functools
 import json
 import statistics
 import subprocess
@@ -13,6 +15,7 @@ import numpy as np
 import tvm
 from bench_models import exported
 from bench_support import check, print_table
+from c_calls import WORD, CModel, tensors_of
 from tvm import relax
 
 import tvm_sparse_ext as tse
@@ -25,6 +28,7 @@ from tvm_sparse_ext.tools.reference import reference_model
 MODELS = ["safe_mean", "dlrm", "gcn", "ctc_roundtrip", "wide_deep", "tf_example", "wide_1"]
 BATCHES = [7, 3001]
 PIPELINES = ["tvm_sparse", "default"]
+SECONDS = 0.2
 
 
 def on_the_vm(mod, pipeline):
@@ -40,6 +44,27 @@ def on_the_vm(mod, pipeline):
         return lambda _: main(*tensors)
 
     return bind
+
+
+def from_c(artefact):
+    """A function from inputs to one that times a block of calls in a loop in C."""
+    rig, source = artefact.with_name("time_calls.so"), Path(__file__).with_name("time_calls.c")
+    flags = ["-O2", "-shared", "-fPIC", f"-I{artefact}", f"-L{artefact}", "-ltvm_sparse"]
+    subprocess.run(["cc", source, *flags, "-o", rig], check=True)
+    model, time_calls = CModel(artefact), ctypes.CDLL(str(rig)).time_calls
+    time_calls.restype = ctypes.c_double
+
+    def bind(inputs):
+        tensors = tensors_of(inputs)
+
+        def seconds(repeats):
+            taken = time_calls(model.model, tensors, WORD(len(tensors)), WORD(repeats))
+            assert taken > 0
+            return taken / repeats
+
+        return lambda: [seconds(10) for _ in range(int(SECONDS / 10 / seconds(10)) + 1)]
+
+    return model, bind
 
 
 def command_seconds(*arguments):
@@ -66,12 +91,18 @@ def rows(name, folder):
     )
     model.save(folder / "model.tvm")
     reference = reference_model(path, model.signature)
+    c_model, bind_c = from_c(folder / "model.tvm")
     for batch in BATCHES:
         inputs = {key: np.array(value) for key, value in make_inputs(batch, 0).items()}
         check(model, reference, inputs)
+        check(c_model, reference, inputs)
         engines = {"TensorFlow": reference, "Python": model}
         engines |= {pipeline: bind(inputs) for pipeline, bind in machines.items()}
-        seconds = list(timing.time_engines(engines, [inputs]).values())
+        blocks = {
+            key: functools.partial(timing.time_block, engine, [inputs], SECONDS)
+            for key, engine in engines.items()
+        }
+        seconds = list(timing.time_in_turns({**blocks, "C": bind_c(inputs)}).values())
         write_request(folder / "inputs.json", inputs)
         seconds.append(
             command_seconds("run", folder / "model.tvm", "--inputs", folder / "inputs.json")
@@ -88,7 +119,12 @@ def all_rows(names):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="model names")
-    ways = ["`tse.compile`", *(f"`relax.build`, {name}" for name in PIPELINES), "`tvm-sparse run`"]
+    ways = [
+        "`tse.compile`",
+        *(f"`relax.build`, {name}" for name in PIPELINES),
+        "C",
+        "`tvm-sparse run`",
+    ]
     print_table(
         ["model", "batch", "TensorFlow", *ways], all_rows(parser.parse_args().only or MODELS)
     )

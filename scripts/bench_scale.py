@@ -35,9 +35,13 @@ def compile_and_save(_kind, folder):
     tse.compile(f"{folder}/saved").save(f"{folder}/model.tvm")
 
 
-def load_and_call(kind, folder):
+def load_and_call(kind, folder, verify=True):
     given, expected = ([[ROWS - 1]], 1) if kind == "table" else (["word number 4321"], 4321)
-    assert np.all(tse.load(f"{folder}/model.tvm")(x=given)["output_0"] == expected)
+    assert np.all(tse.load(f"{folder}/model.tvm", verify=verify)(x=given)["output_0"] == expected)
+
+
+def load_unverified(kind, folder):
+    load_and_call(kind, folder, verify=False)
 
 
 def rows():
@@ -45,7 +49,7 @@ def rows():
         with tempfile.TemporaryDirectory() as folder:
             printed = [
                 subprocess.check_output([sys.executable, __file__, step, kind, folder], text=True)
-                for step in ("export", "compile_and_save", "load_and_call")
+                for step in ("export", "compile_and_save", "load_and_call", "load_unverified")
             ]
         yield [kind, *(line.strip() for line in printed[1:])]
 
@@ -57,4 +61,12 @@ if __name__ == "__main__":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(f"{time.perf_counter() - start:.2f} s, {peak:.1f} GiB")
     else:
-        print_table(["model", "compile and save: time, peak memory", "load and call"], rows())
+        print_table(
+            [
+                "model",
+                "compile and save: time, peak memory",
+                "load and call",
+                "with `verify=False`",
+            ],
+            rows(),
+        )

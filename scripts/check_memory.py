@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pack_bundle import Bundle
 
+import tvm_sparse_ext as tse
 from tvm_sparse_ext.backend import cache
 from tvm_sparse_ext.backend.program import frame, steps
 from tvm_sparse_ext.backend.services import memory
@@ -22,6 +23,9 @@ TARGET = {"kind": "llvm", "mcpu": "x86-64-v3"}  # Valgrind has no AVX-512
 
 class ExactBundle(Bundle):
     SHAPES = ("dynamic", "static")
+
+    def save_model(self, source, path):
+        tse.compile(source, self.target).save(path)
 
 
 def allocate_exactly():

@@ -29,6 +29,9 @@ from test_conformance import expected_rows, imported, row_types
 from test_models import WORKLOADS
 
 import tvm_sparse_ext as tse
+from tvm_sparse_ext import api
+from tvm_sparse_ext.backend import build, pipeline, targets
+from tvm_sparse_ext.runtime import artefact
 from tvm_sparse_ext.tools.reference import reference_model
 
 LARGEST_BYTES = 40_000_000
@@ -49,7 +52,11 @@ class Bundle:
         return name
 
     def save_model(self, source, path):
-        tse.compile(source, self.target).save(path)
+        """For the VM even on a CPU, where the bundle then tries all that a GPU's would use."""
+        mod, target = api.import_model(source), targets.resolve(self.target)
+        signature = api.signature_of(mod)
+        lowered = build.lower_for_vm(pipeline.optimize(target)(mod), signature, target)
+        artefact.save(build.vm_artefact(lowered, signature, target), path)
 
     def add_checks(self, names):
         for name in names or [*CASES, *WORKLOADS]:
@@ -97,7 +104,7 @@ class Bundle:
             mod = tse.from_tensorflow(folder)
             model, reference = (
                 self.add_model(mod),
-                reference_model(folder, tse.api.signature_of(mod)),
+                reference_model(folder, api.signature_of(mod)),
             )
             for batch in (1, 200):
                 inputs = workload.inputs(batch)

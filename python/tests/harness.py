@@ -16,6 +16,7 @@ from tvm import relax
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.api import signature_of
+from tvm_sparse_ext.backend import pipeline
 from tvm_sparse_ext.runtime import strings
 from tvm_sparse_ext.runtime.inputs.arrays import as_arguments
 from tvm_sparse_ext.runtime.native.model import NativeModel
@@ -68,6 +69,12 @@ def tuned(source, target="llvm", **options):
 
 
 BUILDS = {"stock": stock, "tuned": tuned}
+
+
+def assembly(mod, target):
+    """Of the program that the tuned pipeline makes."""
+    [code] = pipeline.get_pipeline(target)(mod).attrs["external_mods"]
+    return code.inspect_source("asm")
 
 
 def assert_close(actual, expected):

@@ -124,7 +124,7 @@ def test_the_libraries_need_only_libc_and_name_their_kernels(scorer):
     for library in scorer.glob("*.so"):
         needed = re.findall(r"NEEDED.*\[lib(\w+)", output_of("readelf", "-d", library))
         assert set(needed) <= {"c", "m", "pthread", "dl"}
-        assert not re.search("tvm|Py", output_of("nm", "-D", "-u", library), re.IGNORECASE)
+        assert not re.search("TVM|tvm|Py", output_of("nm", "-D", "-u", library))
     symbols = output_of("nm", next(scorer.glob("library-*")))
     assert re.search(r"kernel\.embedding_bags\.[0-9a-f]{16}", symbols)
     assert "kernel.embedding_bags.parallel" in symbols

@@ -33,6 +33,13 @@ def assert_compiles(executable):
     assert bool(targets.device_code(executable, CUDA)) == bool(sources)
 
 
+@pytest.fixture
+def quick_nvcc(monkeypatch):
+    """Most of its time is spent on optimising, which finds no errors."""
+    if "--Ofast-compile" in subprocess.check_output(["nvcc", "--help"], text=True):
+        monkeypatch.setenv("NVCC_APPEND_FLAGS", "--Ofast-compile=max")
+
+
 def assert_kernels_compile(mods):
     """In one run of nvcc, which takes longer to start than to compile a small case."""
     lowered = (f for mod in mods for f in emulation.lowered_for_cuda(mod).mod.functions.values())
@@ -49,7 +56,7 @@ def assert_kernels_compile(mods):
 
 @needs_nvcc
 @pytest.mark.parametrize("part", range(6))
-def test_nvcc_compiles_every_kernel(part):
+def test_nvcc_compiles_every_kernel(part, quick_nvcc):
     names = np.array_split(list(CASES), 6)[part].tolist()
     by_dtypes = {
         (name, row_types(row, "dynamic")[1]): row_types(row, "dynamic")
@@ -62,13 +69,13 @@ def test_nvcc_compiles_every_kernel(part):
 
 @needs_nvcc
 @pytest.mark.parametrize("part", range(2))
-def test_nvcc_compiles_the_workloads(exported, part):
+def test_nvcc_compiles_the_workloads(exported, part, quick_nvcc):
     assert_kernels_compile(tse.from_tensorflow(exported(name)[0]) for name in WORKLOADS[part::2])
 
 
 @needs_nvcc
 @pytest.mark.parametrize("name", ["dlrm", "keras_sparse"])
-def test_stock_compile_of_a_model(exported, name, monkeypatch):
+def test_stock_compile_of_a_model(exported, name, monkeypatch, quick_nvcc):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
     assert_compiles(tvm.compile(tse.from_tensorflow(exported(name)[0]), CUDA))
 

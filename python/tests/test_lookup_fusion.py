@@ -121,7 +121,8 @@ def imported(name):
 
 @functools.cache
 def builds(name, target):
-    return [tuned(imported(name), target), *[stock(imported(name))][: target == "llvm"]]
+    model = tuned(imported(name), target)
+    return [model, stock(imported(name))] if target == "llvm" else [model]
 
 
 def optimized(mod):

@@ -16,11 +16,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import tvm_sparse_ext as tse
+from tvm_sparse_ext.backend.python_entry.numbers import NUMBERS
 from tvm_sparse_ext.runtime.inputs.names import flatten
 from tvm_sparse_ext.runtime.native import plan
-from tvm_sparse_ext.runtime.native.abi import TYPES
 
-NUMBERS = [dtype for dtype in TYPES if dtype not in ("bfloat16", "string")]
 SHAPES = [(), (None,), (None, 1), (None, None), (None, None, None)]
 
 
@@ -147,7 +146,7 @@ def drawn_form(data, x):
         return x
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [*NUMBERS, "bfloat16", "string"])
 @settings(max_examples=150)
 @given(data=st.data())
 def test_any_dense_value(dtype, data):
@@ -266,5 +265,5 @@ def test_no_reference_is_kept_or_lost():
 
 
 def test_a_huge_broadcast_is_refused():
-    with pytest.raises((tse.InvalidInputError, MemoryError)):
-        echo("int64")(with_one("int64", 1, np.broadcast_to(np.int8(1), [2**62])))
+    with pytest.raises(tse.InvalidInputError, match="memory"):
+        echo("int64")(with_one("int64", 1, np.broadcast_to(np.int8(1), [2**50])))

@@ -14,8 +14,6 @@ import tvm_sparse_ext as tse
 from tvm_sparse_ext import op
 from tvm_sparse_ext.backend import pipeline
 from tvm_sparse_ext.ir.values import constant, known_shape
-from tvm_sparse_ext.kernels.dense import diagonal
-from tvm_sparse_ext.kernels.sparse import sparse_reshape, sparse_to_dense
 
 n, m = tirx.Var("n", "int64"), tirx.Var("m", "int64")
 
@@ -263,9 +261,9 @@ def test_kernels_work_on_their_own():
     indices, values = te.placeholder((n, 2), "int64"), te.placeholder((n,), "float32")
     old, new = te.placeholder((2,), "int64"), te.placeholder((2,), "int64")
     default, ones = te.placeholder((), "float32"), te.placeholder((2,), "float32")
-    reshaped, _ = sparse_reshape.sparse_reshape(indices, old, new)
-    result = diagonal.matrix_set_diag(
-        sparse_to_dense.sparse_to_dense(reshaped, [3, 2], values, default), ones
+    reshaped, _ = tse.kernels.sparse_reshape(indices, old, new)
+    result = tse.kernels.matrix_set_diag(
+        tse.kernels.sparse_to_dense(reshaped, [3, 2], values, default), ones
     )
     assert reshaped.op.tag == result.op.tag == "injective"
     kernel = tvm.compile(

@@ -16,6 +16,7 @@ import tensorflow as tf
 from cases.table import LARGE, normal
 from harness import (
     TARGETS,
+    assembly,
     assert_outputs,
     forked_exit_code,
     named,
@@ -30,7 +31,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_sparse_ext as tse
-from tvm_sparse_ext import api
 from tvm_sparse_ext.backend import targets
 
 PRICES = np.float32(np.arange(1, 2001) / 100)
@@ -70,10 +70,7 @@ def test_a_product_is_rounded_before_it_is_added_to(dtype, target):
 def test_other_processors_add_apart_and_switch_their_mode(target):
     target = targets.resolve({"kind": "llvm", "mtriple": "x86_64-linux-gnu", **target})
     mod = tse.from_tensorflow(trace(lambda x: x * x + x, ([None], "float32")))
-    modules = api.generate(api.lower(mod, target).mod, target).mod._collect_from_import_tree(
-        lambda module: module.kind == "llvm"
-    )
-    code = "".join(module.inspect_source("asm") for module in modules)
+    code = assembly(mod, target)
     assert re.search(r"vaddps|fadd\s+v", code) and re.search(r"ldmxcsr|msr\s+FPCR", code)
 
 

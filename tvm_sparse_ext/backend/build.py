@@ -45,6 +45,10 @@ def build(
         return Artefact(signature, targets.platform_of(target), library, weights, runtime=runtime)
     lowered = lower_for_vm(optimized, signature, target, memory_limit, show)
     progress("generating code")
+    return vm_artefact(lowered, signature, target)
+
+
+def vm_artefact(lowered: "Lowered", signature: Signature, target: Target) -> Artefact:
     executable = vm.generate(lowered.mod, target)
     platform = targets.vm_platform_of(target, lowered.host_inputs)
     kernels = targets.device_code(executable, target)

@@ -22,7 +22,7 @@ IOTA = Operator("iota", "count: Scalar")
 CUMSUM = Operator("cumsum", "data: Tensor")
 ROW_IDS = Operator("row_ids", "splits: Tensor, count: Scalar")
 PARTITION = Operator("partition", "labels: Tensor")
-STITCH = Operator("stitch", "indices: Tensor, data: Tensor")
+STITCH = Operator("stitch", "indices: Tuple, data: Tuple")
 
 
 @IOTA.builder

@@ -32,7 +32,7 @@ READ_BYTES = 1 << 28
 _FORMAT_1_CHECKED_BYTES = 1 << 20
 _CODE = {"library": "so", "runtime": "so", "kernels": "bin"}
 _DATA_FILE = re.compile(r"(library|runtime|kernels|weights)-[0-9a-f]{16}\.(so|bin)")
-_NO_CONTENT = re.compile(r"\.saving-[0-9a-f]{16}|lost\+found")
+_NO_CONTENT = re.compile(r"\.saving-[0-9a-f]{16}|lost\+found|tvm_sparse\.h|libtvm_sparse\.so")
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import tvm
 from tvm import relax
-from tvm.target import Target
 
 from .. import op
 from ..ir.scalars import Expr, dtype_of, product, same, same_shape, static
+from ..ir.targets import on_gpu
 from ..ir.values import attributes_of, shape_expr, shape_of
 from ..kernels.dense.matmul import ACTIVATIONS
 from ..op.matmul import PACKED_MATMUL, cpu_product
@@ -26,7 +26,7 @@ def PackMatmuls() -> tvm.transform.Pass:
     """
 
     def rewrite(block: Block) -> None:
-        if Target.current().kind.name == "llvm":
+        if not on_gpu():
             block.apply(_pack, _fold_bias, _fold_activation)
 
     return block_pass("PackMatmuls", rewrite)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -20,6 +21,7 @@ from ...ir.scalars import (
     same,
     static,
     substitute,
+    symbols_in,
     tensor_buffer,
 )
 from ...kernels.language.builder import Builder
@@ -41,7 +43,8 @@ class Kernel:
         _require_plain(name, source)
         # Without the numbers that TVM adds to tell names apart, so that equal kernels meet.
         self.name = re.sub(r"\d+(?=_|$)", "", re.sub(r"\W", "_", name, flags=re.ASCII))[:60]
-        self._parameters = list(source.params)
+        self._order = _fixed_order(source)
+        self._parameters = self.in_order(list(source.params))
         self._size_places = _size_places(self._parameters)
         self.takes_table = len(self._parameters) + len(self._size_places) > _MOST_ARGUMENTS
         self.function = self._as_subroutine(source.body)
@@ -51,6 +54,12 @@ class Kernel:
             _require_no_calls(name, source)
         self.digest = hashlib.sha256(text.encode()).hexdigest()
         self.symbol = f"kernel.{self.name}.{self.digest[:16]}"
+
+    def in_order(self, operands: list[Any]) -> list[Any]:
+        """The operands and results of a call, in the order that the other methods take them."""
+        return (
+            [operands[place] for place in self._order] if len(operands) == len(self._order) else []
+        )
 
     def accepts(self, operands: Sequence[tuple[str, int | None]]) -> bool:
         """Given the dtype and rank of each operand and result. A scalar has no rank."""
@@ -126,6 +135,18 @@ def _from_word(word: Expr, argument: Expr) -> Expr:
     if tvm.ir.is_prim_var(argument):
         return tirx.reinterpret("int64", word).astype(dtype_of(argument))
     return tirx.reinterpret(argument.ty, tirx.reinterpret("handle", word))
+
+
+def _fixed_order(kernel: tirx.PrimFunc) -> list[int]:
+    """The tensors, and then the scalars as they are first used. TVM orders those by their
+    addresses, and the same model must give the same library in every process."""
+    places = {x: place for place, x in enumerate(kernel.params)}
+    tensors = list(filter(tirx.is_buffer_var, places))
+    scalars = [x for x in places if not tirx.is_buffer_var(x)]
+    if len(scalars) > 1:
+        used = symbols_in([*(x.shape for x in tensors), kernel.body, *scalars])
+        scalars = [x for x in used if x in places]
+    return [places[x] for x in [*tensors, *scalars]]
 
 
 def _size_places(parameters: Sequence[Expr]) -> dict[Expr, tuple[int, int]]:

@@ -122,7 +122,7 @@ class Steps:
         return Tensor(self.frame.word_at(address), sizes, dtype, frozenset([number]))
 
     def call(self, kernel: Kernel, operands: Sequence[Tensor | Expr]) -> None:
-        """The operands end with the results."""
+        """The operands include the results."""
         c = self.c
         shapes = [x.sizes if isinstance(x, Tensor) else [x] for x in operands]
         for pair in kernel.unproven_sizes(shapes):

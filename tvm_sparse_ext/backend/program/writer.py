@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.target import Target
 
 from ...ir.bindings import callee_name, variables_in
-from ...ir.relax_workarounds import COPY
+from ...ir.relax_workarounds import COPY, GET_ITEM
 from ...ir.scalars import (
     Dim,
     Expr,
@@ -228,10 +228,14 @@ class _Writer:
             name = str(getattr(operands.pop(0), "global_symbol", ""))
         if name == WEIGHT and int(operands[0]) in range(self._weight_count):
             return self._weight(int(operands[0]), call)
-        known = (COPY, "relax.reshape", "relax.tensor_to_shape", "relax.shape_of")
+        known = (COPY, GET_ITEM, "relax.reshape", "relax.tensor_to_shape", "relax.shape_of")
         if name not in known and not AFTER.matches(call):
             raise NeedsTheVm(f"it calls {name or 'a closure'}")
         source = self._operand(operands[0], scope)
+        if name == GET_ITEM:  # `after`, as stock LegalizeOps leaves it
+            if type(source) is not list or static(operands[1]) is None:
+                raise NeedsTheVm("it picks from a tuple at run time")
+            return source[int(operands[1])]
         if name == "relax.shape_of":
             return Shape(source.sizes)
         if name == "relax.tensor_to_shape":
@@ -258,14 +262,16 @@ class _Writer:
             )
             for ty in (call.ty.fields if is_tuple else [call.ty])
         ]
+        kernel = self.kernels[source]
+        arguments = kernel.in_order([*operands, *results])
         kinds = [
             (x.dtype, len(x.sizes)) if isinstance(x, Tensor) else (dtype_of(x), None)
-            for x in [*operands, *results]
+            for x in arguments
             if not isinstance(x, list)
         ]
-        if not self.kernels[source].accepts(kinds):
+        if not kernel.accepts(kinds):
             raise NeedsTheVm(f"the operands of {name.name_hint} are not its parameters")
-        self.steps.call(self.kernels[source], [*operands, *results])
+        self.steps.call(kernel, arguments)
         return results if is_tuple else results[0]
 
     def _name_sizes(self, value: Any, ty: Any, scope: Scope) -> None:

@@ -12,7 +12,9 @@ from ...ir.scalars import Expr, all_of, any_of, as_expr, const, dtype_of, equal,
 from ...runtime.native.abi import TYPES
 from ..code import Code, Routine
 
-NUMBERS = [dtype for dtype in TYPES if dtype not in ("bfloat16", "string")]
+NUMBERS = TYPES[: TYPES.index("bfloat16")]
+"""The types that NumPy itself has."""
+
 INT64, FLOAT64 = TYPES.index("int64"), TYPES.index("float64")
 
 

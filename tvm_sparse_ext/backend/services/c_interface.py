@@ -4,7 +4,7 @@ from ctypes import Structure, sizeof
 from typing import Any
 
 from ...errors import OUT_OF_MEMORY
-from ...ir.scalars import Expr, all_of, any_of, equal, select
+from ...ir.scalars import Expr, all_of, any_of, const, equal, select
 from ...runtime.native import abi
 from ...runtime.native.abi import Description, Spec, Status, Tensor, Word, Words, fields
 from ..code import At, Code, Routine
@@ -82,14 +82,15 @@ def _place_input(
         )
     with c.if_(all_of(rank > 0, ~c.is_set(given.shape))):
         _invalid(c, error, "input '%s' has no shape", name)
-    is_empty, is_negative = c.cell(False), c.cell(False)
+    is_negative, elements = c.cell(False), c.cell(const(1, "float64"))  # a float cannot wrap
     with c.loop(0, rank) as axis:
         words[axis + 1] = size = given.shape[axis]
-        is_empty.set(any_of(is_empty.get(), equal(size, 0)))
         is_negative.set(any_of(is_negative.get(), size < 0))
-    count, has_elements = element_count(c, given.shape, rank), ~is_empty.get()
-    with c.if_(any_of(is_negative.get(), all_of(has_elements, any_of(count < 1, count > 1 << 52)))):
+        elements.set(elements.get() * size.astype("float64"))
+    with c.if_(any_of(is_negative.get(), ~(elements.get() < const(2.0**52, "float64")))):
         _invalid(c, error, "input '%s' has an impossible size", name)
+    count = c.let(elements.get().astype("int64"))
+    has_elements = count > 0
     is_misplaced = any_of(equal(given.data, 0), c.is_set(given.data & (spec.item_bytes - 1)))
     with c.if_(all_of(has_elements, is_misplaced)):
         _invalid(c, error, "the data of input '%s' is null or not aligned for its type", name)

@@ -31,7 +31,7 @@ class Status(IntEnum):
 
 TYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64", "bfloat16", "string"),
+    *("float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "string"),
 )
 """The element types. A type's number is its place here."""
 
@@ -106,7 +106,7 @@ NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 """By their places in NumPy's table of functions."""
 
 NUMPY_TYPE_NUMBERS = 24
-OBJECTS, PADDED_BYTES, PADDED_TEXT = range(len(TYPES), len(TYPES) + 3)
+OBJECTS, PADDED_BYTES, PADDED_TEXT = range(100, 103)
 """Elements that only a caller's array has: NumPy's `O`, `S` and `U`."""
 
 

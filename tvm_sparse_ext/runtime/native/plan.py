@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import OUT_OF_MEMORY, InvalidInputError
 from .. import strings
 from ..inputs.arrays import as_arguments, as_array
 from ..inputs.columns import complete
@@ -121,9 +122,12 @@ class _Converter:
 
 def plain_array(spec: TensorSpec, value: Any) -> np.ndarray:
     """The value in the form that the entry always reads."""
-    if spec.dtype == "string":
-        return strings.unpack(*as_arguments(spec, value))
-    return as_array(spec, value)
+    try:
+        if spec.dtype == "string":
+            return strings.unpack(*as_arguments(spec, value))
+        return as_array(spec, value)
+    except MemoryError:
+        raise InvalidInputError(OUT_OF_MEMORY) from None
 
 
 def _unwrapped(name: str, value: Any) -> Any:
