@@ -18,6 +18,7 @@ from .description import describe_model
 from .program import Program
 from .python_entry.call import python_entry
 from .python_entry.outputs import CAPSULE_READER, free_capsule
+from .python_entry.sharing import widen_share
 from .services import c_interface, models, opening, pool
 from .services.records import CURRENT
 
@@ -32,7 +33,14 @@ _EXPORTED = (
     *(c_interface.input_count, c_interface.input, c_interface.output_count, c_interface.output),
     *(c_interface.threads, c_interface.type_name, models.adopt, python_entry),
 )
-_CALLED_BACK = (*models.HOOKS, pool.worker, pool.prepare_pool, pool.reset_pool, free_capsule)
+_CALLED_BACK = (
+    *models.HOOKS,
+    pool.worker,
+    pool.prepare_pool,
+    pool.reset_pool,
+    free_capsule,
+    widen_share,
+)
 _VARIABLES = (CURRENT, pool.POOL, models.ONCE, CAPSULE_READER)
 
 

@@ -28,7 +28,7 @@ FINGERPRINT = Operator("fingerprint", "data: Tensor, spans: Tensor")
 AS_STRING = Operator("as_string", "numbers: Tensor")
 FIND_KEYS = Operator("find_keys", "table: Tuple, wanted: Tuple")
 CROSS_COUNTS = Operator("cross_counts", "rows: Tuple, batch: Scalar")
-CROSS_HASHES = Operator("cross_hashes", "values: Tuple, starts: Tuple, indices: Tensor")
+CROSS_HASHES = Operator("cross_hashes", "values: Tuple, starts: Tensor, indices: Tensor")
 
 build_index = vocabulary.build_index
 

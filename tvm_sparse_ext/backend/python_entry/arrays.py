@@ -7,12 +7,12 @@ from ...runtime.native import abi
 from ...runtime.native.abi import Interpreter, PyArray, Word
 from ..code import At, Code, Routine
 from ..services.models import STRING, element_count
-from .numbers import widen
 from .objects import add_objects
+from .sharing import widen_matrix
 from .sink import Sink, add_items, add_text, finish, is_usable, set_column, take_numbers, text_room
 
 CONTIGUOUS, ALIGNED, WRITABLE = 0x1, 0x100, 0x400
-_SHORT_ROW = 8
+_SHORT_ROW = 16
 
 
 def is_swapped(array: At[PyArray]) -> Expr:
@@ -74,7 +74,7 @@ def _add_run(
         c.give(True)
     target = add_items(c, sink, count)
     with c.unless(equal(sink.spec.type, STRING)):
-        c.give(widen(c, type, data, step, sink.wide, target, 8, count))
+        widen_matrix(c, sink, type, data, target, (count, step))
     size = _item_size(c, sink, array)
     c.give_unless(any_of(equal(type, abi.PADDED_BYTES), equal(type, abi.PADDED_TEXT)))
     with c.loop(0, count) as i:
@@ -92,10 +92,9 @@ def _add_columns(c: Code, sink: At[Sink], array: At[PyArray]) -> None:
     """Adds a matrix of numbers by its few long columns, as indices from `np.argwhere` lie."""
     rows, columns, type = array.shape[0], array.shape[1], element_type(c, sink.python, array)
     target = add_items(c, sink, rows * columns)
-    with c.loop(0, columns) as column:
-        source, place = array.data + column * array.strides[1], target + 8 * column
-        c.give_unless(widen(c, type, source, array.strides[0], sink.wide, place, 8 * columns, rows))
-    c.give(True)
+    widen_matrix(
+        c, sink, type, array.data, target, (rows, array.strides[0]), (columns, array.strides[1])
+    )
 
 
 @Routine
@@ -105,7 +104,11 @@ def add_array(c: Code, sink: At[Sink], array: At[PyArray]) -> None:
     c.give_if(type < 0)
     with c.if_(array.flags & CONTIGUOUS):  # as an empty array and a scalar always are
         c.give(_add_run(c, sink, array, array.data, _item_size(c, sink, array), count))
-    length = shape[rank - 1]
+    length, is_even = shape[rank - 1], c.cell(True)
+    with c.loop(1, rank) as axis:
+        is_even.set(all_of(is_even.get(), equal(strides[axis - 1], strides[axis] * shape[axis])))
+    with c.if_(is_even.get()):
+        c.give(_add_run(c, sink, array, array.data, strides[rank - 1], count))
     is_numeric = all_of(type < STRING, ~equal(sink.spec.type, STRING))
     with c.if_(all_of(is_numeric, equal(rank, 2), length <= _SHORT_ROW)):
         c.give(_add_columns(c, sink, array))

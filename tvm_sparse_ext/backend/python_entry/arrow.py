@@ -10,8 +10,8 @@ from ..code import At, Code, Routine
 from ..services.errors import same_text
 from ..services.memory import reserve
 from ..services.models import STRING
-from .numbers import widen
 from .sequences import tuple_items
+from .sharing import widen_matrix
 from .sink import Sink, add_items, finish, is_usable, set_column, set_data, set_text, take_numbers
 
 _NUMBERS = dict(zip("csilCSILefg", TYPES[1:12], strict=True))
@@ -78,6 +78,11 @@ def _copy_offsets(c: Code, column: At[_Column], is_large: Expr, target: At[Word]
 
 
 @Routine
+def _add_numbers(c: Code, sink: At[Sink], type: Expr, data: Expr, size: Expr, count: Expr) -> None:
+    widen_matrix(c, sink, type, data, add_items(c, sink, count), (count, size))
+
+
+@Routine
 def _read_elements(c: Code, sink: At[Sink], column: At[_Column]) -> None:
     """Makes them the input's data. Only the ends of strings and other numbers are copied."""
     _require_plain(c, column)
@@ -99,8 +104,7 @@ def _read_elements(c: Code, sink: At[Sink], column: At[_Column]) -> None:
     data = c.let(buffers[1] + column.first * size.get())
     with c.if_(is_usable(sink, type.get(), data)):
         c.give(take_numbers(c, sink, type.get(), data, count))
-    target = add_items(c, sink, count)
-    c.give_unless(widen(c, type.get(), data, size.get(), sink.wide, target, 8, count))
+    c.give_unless(_add_numbers(c, sink, type.get(), data, size.get(), count))
     c.give(finish(c, sink))
 
 

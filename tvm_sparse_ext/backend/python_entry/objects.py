@@ -1,10 +1,11 @@
 """Reads Python's own numbers and strings, and NumPy's scalars."""
 
+from collections.abc import Callable
 from ctypes import c_int32, sizeof
 
-from ...ir.scalars import Expr, any_of, as_expr, equal
+from ...ir.scalars import Expr, any_of, equal
 from ...runtime.native import abi
-from ...runtime.native.abi import Interpreter, PyBytes, PyObject, Word
+from ...runtime.native.abi import Interpreter, PyBytes, PyList, PyObject, Word
 from ..code import At, Code, Routine
 from ..services.models import STRING
 from .numbers import INT64, widen, widened
@@ -48,26 +49,44 @@ def _add_strings(c: Code, sink: At[Sink], objects: At[Word], count: Expr) -> Non
     c.give(True)
 
 
-def _add_numbers(c: Code, sink: At[Sink], objects: At[Word], count: Expr, wide: str) -> None:
-    python, target, overflow = sink.python, add_items(c, sink, count), c.new(c_int32)
+def _number_writer(c: Code, sink: At[Sink], wide: str) -> Callable[[Expr, Expr], None]:
+    """Gives a function that writes an object's number at an address, or else ends the routine."""
+    python, overflow = sink.python, c.new(c_int32)
     integer, real, read_integer = python.int, python.float, python.PyLong_AsLongLongAndOverflow
-    with c.loop(0, count) as i:
-        item, place = objects[i], target + 8 * i
-        type = type_of(c, item)
 
-        def add(value: Expr, is_valid: Expr, place: Expr = place) -> None:
+    def write(item: Expr, place: Expr) -> None:
+        def write_exact(value: Expr) -> None:
             value, exact = widened(c, value, wide)
-            c.give_unless(as_expr(is_valid) & exact)
+            c.give_unless(exact)
             c.write(place, value, wide)
 
-        with c.if_(equal(type, real)):
-            add(c.read(item + _VALUE, "float64"), as_expr(True))
+        type = type_of(c, item)
+        with c.if_(equal(type, integer)):
+            value = c.invoke(read_integer, item, overflow)
+            c.give_if(overflow[0])
+            write_exact(value)
         with c.else_():
-            with c.if_(any_of(equal(type, integer), equal(type, python.bool))):
-                add(c.invoke(read_integer, item, overflow), equal(overflow[0], 0))
+            with c.if_(equal(type, real)):
+                write_exact(c.read(item + _VALUE, "float64"))
             with c.else_():
-                held = _numpy_scalar_type(c, python, type)
-                c.give_unless(widen(c, held, item + _VALUE, 0, sink.wide, place, 8, 1))
+                c.give_unless(_write_other_number(c, sink, item, place))
+
+    return write
+
+
+@Routine
+def _write_other_number(c: Code, sink: At[Sink], item: Expr, place: Expr) -> None:
+    python, type, truth = sink.python, type_of(c, item), c.new(Word)
+    with c.if_(equal(type, python.bool)):
+        truth[0] = c.invoke(python.PyLong_AsLongLongAndOverflow, item, c.new(c_int32))
+        c.give(widen(c, INT64, truth, 0, sink.wide, place, 8, 1))
+    c.give(widen(c, _numpy_scalar_type(c, python, type), item + _VALUE, 0, sink.wide, place, 8, 1))
+
+
+def _for_wide_type(c: Code, sink: At[Sink], add: Callable[[Callable], None]) -> None:
+    for wide in ("int64", "float64"):
+        with c.if_(equal(sink.wide, abi.TYPES.index(wide))):
+            add(_number_writer(c, sink, wide))
     c.give(True)
 
 
@@ -75,6 +94,28 @@ def _add_numbers(c: Code, sink: At[Sink], objects: At[Word], count: Expr, wide: 
 def add_objects(c: Code, sink: At[Sink], objects: At[Word], count: Expr) -> None:
     with c.if_(equal(sink.spec.type, STRING)):
         c.give(_add_strings(c, sink, objects, count))
-    with c.if_(equal(sink.wide, INT64)):
-        _add_numbers(c, sink, objects, count, "int64")
-    _add_numbers(c, sink, objects, count, "float64")
+    target = add_items(c, sink, count)
+
+    def add(write: Callable[[Expr, Expr], None]) -> None:
+        with c.loop(0, count) as i:
+            write(objects[i], target + 8 * i)
+
+    _for_wide_type(c, sink, add)
+
+
+@Routine
+def add_lists(c: Code, sink: At[Sink], rows: At[Word], count: Expr, length: Expr) -> None:
+    """Adds lists of numbers that all have this length. It is the short way for sparse indices."""
+    c.give_if(any_of(equal(sink.spec.type, STRING), count > 1 << 31, length > 1 << 16))
+    target, list_type = add_items(c, sink, count * length), sink.python.list
+
+    def add(write: Callable[[Expr, Expr], None]) -> None:
+        with c.loop(0, count) as i:
+            row = At(c, PyList, rows[i])
+            c.give_unless(equal(row.type, list_type))
+            c.give_unless(equal(row.size, length))
+            items = row.items
+            with c.loop(0, length) as j:
+                write(items[j], target + 8 * (i * length + j))
+
+    _for_wide_type(c, sink, add)

@@ -6,7 +6,7 @@ from ...runtime.native.abi import Interpreter, PyArray, PyList, PyTuple, Word
 from ..code import At, Code, Routine
 from ..services.memory import reserve
 from .arrays import CONTIGUOUS, add_array, element_type
-from .objects import add_objects, type_of
+from .objects import add_lists, add_objects, type_of
 from .sink import Sink, finish, set_column
 
 
@@ -55,6 +55,11 @@ def _add_nested(c: Code, sink: At[Sink], value: Expr, axis: Expr) -> None:
     c.give_if(count < 1)  # an empty list cannot show the other sizes
     _note_size(c, sink, axis, count)
     holds_rows = c.let(equal(axis + 2, sink.spec.rank))
+    with c.if_(all_of(holds_rows, equal(type_of(c, items[0]), sink.python.list))):
+        length, earlier = At(c, PyList, items[0]).size, sink.count
+        _note_size(c, sink, axis + 1, length)
+        c.give_if(add_lists(c, sink, items, count, length), True)
+        sink.count = earlier
     with c.loop(0, count) as i:
         with c.if_(holds_rows):
             before = sink.count

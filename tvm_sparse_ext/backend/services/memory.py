@@ -186,7 +186,10 @@ def take_workspace(c: Code, model: At[Model]) -> None:
             c.give_if(idle, idle)
     description = model.description
     own = SCRATCH_SLOTS + ENTRY_SLOTS + SLOTS_PER_INPUT * description.input_count
-    c.give(new_workspace(c, own + description.slot_count, description.frame_words))
+    work = At(c, Workspace, new_workspace(c, own + description.slot_count, description.frame_words))
+    with c.if_(work):
+        work.threads, work.cores = model.threads, model.cores
+    c.give(work)
 
 
 @Routine

@@ -91,7 +91,6 @@ def adopt(
 @Routine
 def run_main(c: Code, model: At[Model], work: At[Workspace]) -> None:
     """Runs on the inputs in the frame, and gives a status. An error leaves `work.message`."""
-    work.threads, work.cores = model.threads, model.cores
     work.scratch_depth = work.shared_time = 0
     c.variable(CURRENT)[0] = work
     pool.count_call(c, 1)

@@ -29,7 +29,7 @@ _SPIN_NANOSECONDS = 200_000  # about the longest serial stretch between two loop
 _STALL_NANOSECONDS = 1_500_000
 _SHORTEST_REST, _LONGEST_REST, _CALM_JOBS = 4_000_000, 1_000_000_000, 256
 _WORKER_BYTES = 1 << 22
-_MONOTONIC, _SET_MASK = 1, 2
+_MONOTONIC, _SET_MASK, _THIS_THREAD, _USAGE_WORDS = 1, 2, 1, 18
 _Semaphore = Word * 8
 _LINE = 8  # words that threads write apart from each other lie in cache lines of their own
 
@@ -38,13 +38,13 @@ class _Pool(Structure):
     _fields_ = [
         *fields(calls=Word * _LINE),
         *fields("is_taken", "workers", "sleepers", "rest", "rest_end", "stalled_job"),
-        *fields("callers_core", "_unused"),
+        *fields("callers_core", "was_preempted"),
         *fields("jobs", "state", "seats", "function", "closure", "threads", "rounds", "failed"),
         *fields(wake=_Semaphore, done=_Semaphore, taken=Word * (_LINE * MOST_THREADS)),
     ]
 
 
-class _Tasks(Structure):
+class Tasks(Structure):
     """TVM's `TVMParallelGroupEnv`."""
 
     _fields_ = fields("barrier", count=c_int32)
@@ -56,6 +56,12 @@ POOL = Variable("tse.pool", _Pool)
 def count_call(c: Code, change: int) -> None:
     """Notes that a call starts or ends, since each that is running keeps a core from the pool."""
     c.atomic("add", c.variable(POOL).field("calls"), change)
+
+
+def is_awake(c: Code) -> Expr:
+    """Whether some worker is, as far as can be told without having the pool."""
+    pool = c.variable(POOL)
+    return c.atomic_read(pool.field("workers")) > c.atomic_read(pool.field("sleepers"))
 
 
 @Routine
@@ -86,7 +92,7 @@ def _sleep(c: Code, semaphore: Expr) -> None:
 
 
 def _run_task(c: Code, function: Expr, closure: Expr, number: Expr, count: Expr) -> Expr:
-    tasks = c.new(_Tasks)
+    tasks = c.new(Tasks)
     tasks.count = count
     return c.invoke(function, number, tasks, closure, result="int32")
 
@@ -108,9 +114,16 @@ def _work_on_job(c: Code, seat: Expr) -> None:
                     c.atomic_write(pool.field("failed"), 1)
 
 
+def _preemptions(c: Code) -> Expr:
+    """How often this thread has lost its core."""
+    usage = c.unset(_USAGE_WORDS)
+    c.invoke("getrusage", _THIS_THREAD, usage)
+    return usage[_USAGE_WORDS - 1]
+
+
 @Routine
-def _visit_job(c: Code) -> None:
-    """Helps with the job if that is open and has a seat, and says whether it did."""
+def _visit_job(c: Code, preemptions: Expr) -> None:
+    """Helps with the job, if that is open and has a seat."""
     pool = c.variable(POOL)
     with c.repeat():
         state = c.atomic_read(pool.field("state"))
@@ -118,12 +131,11 @@ def _visit_job(c: Code) -> None:
         with c.if_(c.swap_if_equal(pool.field("state"), state, state + _INSIDE)):
             c.leave_loop()
     seat = c.atomic("add", pool.field("seats"), 1)
-    has_seat = c.let(seat < pool.threads)
-    with c.if_(has_seat):
+    with c.if_(seat < pool.threads):
         _work_on_job(c, seat)
     with c.if_(equal(c.atomic("sub", pool.field("state"), _INSIDE), _INSIDE + _AWAITED)):
+        pool.was_preempted = _preemptions(c) > preemptions
         c.invoke("sem_post", pool.field("done"))
-    c.give(has_seat)
 
 
 def _own_core(c: Code) -> Expr:
@@ -150,6 +162,7 @@ def worker(c: Code, work: At[Workspace]) -> None:
     _move_off(c, -1)  # the thread that has started it may be pinned
     c.invoke("pthread_setname_np", c.invoke("pthread_self"), "tvm-sparse")
     c.variable(CURRENT)[0] = work
+    preemptions = c.cell(_preemptions(c))
     with c.repeat():
         seen = c.atomic_read(pool.field("jobs"))
 
@@ -161,8 +174,10 @@ def worker(c: Code, work: At[Workspace]) -> None:
 
         with c.if_(is_in_the_way()):
             _move_off(c, _own_core(c))
+            preemptions.set(_preemptions(c))
         with c.unless(is_in_the_way()):
-            _visit_job(c)
+            _visit_job(c, preemptions.get())
+        preemptions.set(_preemptions(c))
         work.scratch_depth = 0
         with c.if_(work.held_bytes > _WORKER_BYTES):
             release_all(c, work)
@@ -216,7 +231,7 @@ def _call_workers(c: Code, wanted: Expr) -> None:
         c.atomic("sub", pool.field("sleepers"), 1)
         c.invoke("sem_post", pool.field("wake"))
     with c.loop(sleepers, missing):
-        pool.workers += _start_worker(c)
+        c.atomic("add", pool.field("workers"), _start_worker(c))
 
 
 @Routine
@@ -226,6 +241,7 @@ def _await_workers(c: Code, finish: Expr) -> None:
     _spin(c, lambda: equal(c.atomic_read(pool.field("state")), 0))
     c.give_unless(c.atomic("add", pool.field("state"), _AWAITED))
     _sleep(c, pool.field("done"))  # which leaves this core to a worker that has lost its own
+    c.give_unless(pool.was_preempted)  # it has had page faults, say, as the caller would have
     now = _now(c)
     with c.if_(now - finish > maximum(current(c).shared_time, _STALL_NANOSECONDS)):
         longer = clamp(8 * pool.rest, _SHORTEST_REST, _LONGEST_REST)
