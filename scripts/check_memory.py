@@ -16,7 +16,7 @@ from pack_bundle import Bundle
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.backend import cache
 from tvm_sparse_ext.backend.program import frame, steps
-from tvm_sparse_ext.backend.services import memory
+from tvm_sparse_ext.backend.services import blocks, memory
 
 TARGET = {"kind": "llvm", "mcpu": "x86-64-v3"}  # Valgrind has no AVX-512
 
@@ -30,7 +30,7 @@ class ExactBundle(Bundle):
 
 def allocate_exactly():
     os.environ[cache.FOLDER_VARIABLE] = ""  # which knows the runtime library only by its source
-    memory.ALIGNMENT, memory.SLACK_SHIFT, memory.MAPPED_BYTES = 1, 63, 2**62
+    blocks.ALIGNMENT, memory.SLACK_SHIFT, blocks.MAPPED_BYTES = 1, 63, 2**62
     memory.KEPT_BYTES, memory.LEASED_BYTES = -1, -1
     memory.STACKED_SCRATCH = 0
     steps.FRAME_TENSOR_BYTES = -1

@@ -20,7 +20,12 @@ from ..kernels.language.builder import Builder
 
 Record = TypeVar("Record")
 
-_FIXED_ARGUMENTS = {"asprintf": 2, "sscanf": 2, "fscanf": 2}  # of libc's variadic functions
+_FIXED_ARGUMENTS = {
+    "asprintf": 2,
+    "sscanf": 2,
+    "fscanf": 2,
+    "mremap": 4,
+}  # of libc's variadic functions
 _LLVM_TYPES = {"float16": "half", "float32": "float", "float64": "double"}
 _FIELD_TYPES = {ctypes.c_int32: "int32", ctypes.c_uint8: "uint8"}
 

@@ -19,7 +19,7 @@ from .program import Program
 from .python_entry.call import python_entry
 from .python_entry.outputs import CAPSULE_READER, free_capsule
 from .python_entry.sharing import widen_share
-from .services import c_interface, models, opening, pool
+from .services import blocks, c_interface, models, opening, pool
 from .services.records import CURRENT
 
 _EXPORTED = (
@@ -41,7 +41,7 @@ _CALLED_BACK = (
     free_capsule,
     widen_share,
 )
-_VARIABLES = (CURRENT, pool.POOL, models.ONCE, CAPSULE_READER)
+_VARIABLES = (CURRENT, pool.POOL, models.ONCE, CAPSULE_READER, blocks.SPARES)
 
 
 def _baseline(architecture: str) -> Target:

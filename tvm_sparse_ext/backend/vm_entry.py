@@ -15,7 +15,7 @@ from ..runtime.signature import TensorSpec
 from .code import At, Code, Function, Routine
 from .program import Program
 from .program.steps import GROW
-from .services.memory import aligned, ask_for_huge_pages
+from .services.blocks import aligned, ask_for_huge_pages
 from .services.models import element_count
 
 _TENSOR_POINTER, _TENSOR, _OBJECT_BYTES, _CPU = 7, 70, 24, 1  # from tvm/ffi/c_api.h

@@ -3,6 +3,7 @@
 from ...ir.scalars import Expr, equal
 from ...runtime.native.abi import Interpreter, Named, PyArray, Spec, Word
 from ..code import At, Code, Routine, Variable
+from ..services.blocks import free_block
 from ..services.memory import hand_over
 from ..services.models import STRING, element_count, output_shape, words_of
 from .arrays import ALIGNED, CONTIGUOUS, WRITABLE
@@ -16,7 +17,7 @@ CAPSULE_READER = Variable("tse.capsule_reader", Word)
 
 @Routine
 def free_capsule(c: Code, capsule: Expr) -> None:
-    c.invoke("free", c.invoke(c.variable(CAPSULE_READER)[0], capsule, 0))
+    free_block(c, c.invoke(c.variable(CAPSULE_READER)[0], capsule, 0))
 
 
 def _new_array(
@@ -48,7 +49,7 @@ def _output_array(c: Code, call: At[Call], spec: At[Spec], dtype: Expr, shape: A
         c.variable(CAPSULE_READER)[0] = python.PyCapsule_GetPointer
         owner = c.invoke(python.PyCapsule_New, block.get(), 0, free_capsule.address(c))
         with c.unless(owner):
-            c.invoke("free", block.get())
+            free_block(c, block.get())
             c.give()
         array = _new_array(c, python, dtype, rank, shape, data)
         with c.unless(array):

@@ -9,6 +9,7 @@ from ...runtime.native import abi
 from ...runtime.native.abi import Description, Spec, Status, Tensor, Word, Words, fields
 from ..code import At, Code, Routine
 from . import memory
+from .blocks import contents, free_block, new_block
 from .errors import refuse, same_text
 from .models import STRING, element_count, output_shape, run_main, words_of
 from .records import Model, Workspace
@@ -137,9 +138,9 @@ def _own(
     """The bytes at `address` in a block that the caller is to free, or null."""
     block[0] = memory.hand_over(c, model, work, address, size)
     c.give_if(block[0], address)
-    block[0] = c.invoke("malloc", size + 1)
+    block[0] = new_block(c, size)
     c.give_unless(block[0])
-    c.give(c.invoke("memcpy", block[0], address, size))
+    c.give(c.invoke("memcpy", contents(block[0]), address, size))
 
 
 @Routine
@@ -147,7 +148,7 @@ def free_outputs(c: Code, tensors: Expr) -> None:
     c.give_unless(tensors)
     outputs = At(c, _Outputs, tensors - sizeof(_Outputs))
     with c.loop(0, 2 * outputs.count) as i:
-        c.invoke("free", outputs.blocks[i])
+        free_block(c, outputs.blocks[i])
     c.invoke("free", outputs)
 
 

@@ -1,18 +1,16 @@
 """Slots of memory, and the workspaces that hold them from one call to the next."""
 
-import mmap
 from ctypes import sizeof
 
-from ...ir.scalars import Expr, all_of, any_of, const, equal, maximum, minimum, select
+from ...ir.scalars import Expr, all_of, any_of, equal, maximum, minimum, select
 from ...runtime.native.abi import Slot, Word
 from ..code import At, Code, Routine
+from .blocks import contents, free_block, free_spares, new_block
 from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Model, Workspace
 
 # `make memcheck` changes the public ones of these, to get an exact allocation for each tensor.
-ALIGNMENT = 64
 STACKED_SCRATCH = SCRATCH_SLOTS
 SLACK_SHIFT = 2  # a slot grows by a quarter more than it must
-MAPPED_BYTES = 1 << 18
 COPIED_BYTES = 2048
 """A smaller result is copied, and leaves its slot for the next call."""
 
@@ -22,60 +20,30 @@ KEPT_BYTES = 1 << 25
 ENTRY_SLOTS, SLOTS_PER_INPUT = 2, 2
 
 LEASED_BYTES, _LEASED_CALLS, _SOON = 1 << 28, 64, 8
-_HUGE_PAGES_BYTES, _MADV_HUGEPAGE, _PAGE = 1 << 22, 14, 4096
-_READ_WRITE, _ANONYMOUS = mmap.PROT_READ | mmap.PROT_WRITE, 0x22  # Linux's, and private
-
-
-def aligned(address: Expr, alignment: int) -> Expr:
-    return (address + (alignment - 1)) & const(-alignment)
-
-
-def ask_for_huge_pages(c: Code, address: Expr, size: Expr) -> None:
-    """As NumPy does. A system that does not know the advice ignores it."""
-    with c.if_(size >= _HUGE_PAGES_BYTES):
-        c.invoke("madvise", aligned(address, _PAGE), size - _PAGE, _MADV_HUGEPAGE)
-
-
-@Routine
-def map_memory(c: Code, size: Expr) -> None:
-    """Pages that `munmap` really gives back, which `free` may not. Null if there are none."""
-    address = c.invoke("mmap", 0, size, _READ_WRITE, _ANONYMOUS, -1, 0)
-    c.give_if(equal(address, -1))
-    ask_for_huge_pages(c, address, size)
-    c.give(address)
 
 
 def _forget(work: At[Workspace], slot: At[Slot]) -> None:
     work.held_bytes -= slot.capacity
-    slot.address = slot.capacity = slot.block = slot.mapped = 0
+    slot.address = slot.capacity = slot.block = 0
 
 
 @Routine
 def release(c: Code, work: At[Workspace], slot: At[Slot]) -> None:
-    with c.if_(slot.mapped):
-        c.invoke("munmap", slot.block, slot.mapped)
-    with c.else_():
-        c.invoke("free", slot.block)
+    free_block(c, slot.block)
     _forget(work, slot)
 
 
 @Routine
 def grow(c: Code, work: At[Workspace], slot: At[Slot], size: Expr, is_result: Expr) -> None:
     """Gives the slot new memory of more than `size` bytes, and says whether it could. A result
-    gets no more than it needs, and from malloc, since the caller is going to own it."""
+    gets no more than it needs, since the caller is going to own it."""
     c.give_if(any_of(size < 0, size > 1 << 56))
     release(c, work, slot)
     room = c.let(size + select(is_result > 0, 0, size >> SLACK_SHIFT))
-    with c.if_(all_of(room >= MAPPED_BYTES, equal(is_result, 0))):
-        slot.block = map_memory(c, room)
-        slot.mapped = select(c.is_set(slot.block), room, 0)
-    with c.else_():
-        slot.block = c.invoke("malloc", room + (ALIGNMENT - 1))
+    slot.block = new_block(c, room)
     c.give_unless(slot.block)
-    with c.unless(slot.mapped):
-        ask_for_huge_pages(c, slot.block, room)
     # One more, so that a slot without memory is too small even for an empty tensor.
-    slot.address, slot.capacity = aligned(slot.block, ALIGNMENT), room + 1
+    slot.address, slot.capacity = contents(slot.block), room + 1
     work.held_bytes += room + 1
     c.give(True)
 
@@ -205,7 +173,8 @@ def return_workspace(c: Code, model: At[Model], work: At[Workspace]) -> None:
         work.lease = select(work.lease > 0, work.lease - 1, renewed)
         with c.if_(any_of(equal(work.lease, 0), work.held_bytes > LEASED_BYTES)):
             c.atomic_write(counter, 1)
-            c.give(drop_workspace(c, work))
+            drop_workspace(c, work)
+            c.give(free_spares(c))
     with c.loop(0, _idle_places(model)) as i:
         c.give_if(c.swap_if_equal(model.field("idle") + 8 * i, 0, work))
     drop_workspace(c, work)

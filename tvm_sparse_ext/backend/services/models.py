@@ -8,6 +8,7 @@ from ...runtime.native import abi
 from ...runtime.native.abi import Spec, Status, Word
 from ..code import At, Code, Routine, Variable
 from . import memory, pool
+from .blocks import free_spares
 from .cores import usable_cores
 from .errors import formatted, raise_parts, raise_text, refuse
 from .records import CURRENT, MOST_THREADS, Model, Workspace
@@ -56,6 +57,7 @@ def close(c: Code, model: At[Model]) -> None:
     c.give_unless(model)
     with c.loop(0, MOST_THREADS + 1) as i:
         memory.drop_workspace(c, model.idle[i])
+    free_spares(c)
     with c.if_(model.weight_memory):
         c.invoke("munmap", model.weight_memory, model.weight_memory_bytes)
         c.invoke("free", model.weights)

@@ -12,9 +12,9 @@ from ...ir.targets import target_architecture
 from ...runtime import artefact, host
 from ...runtime.native.abi import Status, Word, fields
 from ..code import At, Code, Routine
+from .blocks import map_memory
 from .checksum import xxh64
 from .errors import formatted, refuse, same_text
-from .memory import map_memory
 from .models import adopt, close
 from .records import Model
 

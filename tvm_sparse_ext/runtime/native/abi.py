@@ -54,9 +54,9 @@ class Spec(Structure):
 
 
 class Slot(Structure):
-    """Memory that tensors take turns in. `block` is from malloc, unless `mapped` bytes long."""
+    """Memory that tensors take turns in. `block` is for whoever has allocated it."""
 
-    _fields_ = fields("address", "capacity", "block", "mapped")
+    _fields_ = fields("address", "capacity", "block")
 
 
 HOOKS = (
