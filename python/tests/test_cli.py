@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close
+from harness import assert_close, save
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.runtime.inputs.files import read_inputs
@@ -172,3 +172,13 @@ def test_a_terminal_shows_progress(files, tmp_path):
         except OSError:  # the command has ended
             os.close(terminal)
     assert process.returncode == 0 and b"importing" in shown and b"generating code" in shown
+
+
+def test_dumping_each_phase(tmp_path):
+    folder = save(tmp_path / "saved", lambda x: {"y": tf.exp(x)}, tf.TensorSpec([None]))
+    command = ["compile", str(folder), "-o", str(tmp_path / "model.tvm"), "--dump"]
+    assert main([*command, str(tmp_path / "phases")]) == 0
+    texts = {path.stem: path.read_text() for path in (tmp_path / "phases").iterdir()}
+    assert texts.keys() == {"imported", "optimized", "kernels", "program"}
+    assert "R.call_tir" in texts["kernels"] and "R.call_tir" not in texts["imported"]
+    assert main([*command, str(tmp_path / "model.tvm/phases")]) == 1

@@ -10,6 +10,7 @@ from pathlib import Path
 import operator_table
 import pytest
 
+from tvm_sparse_ext.frontend.convert import CONVERTERS
 from tvm_sparse_ext.tools import cli
 
 ROOT = Path(__file__).parents[2]
@@ -38,12 +39,14 @@ def quick_start(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, quick_start, tmp_path, monkeypatch):
+def test_examples(page, quick_start, tmp_path, monkeypatch, request):
     if "pyspark" in "".join(blocks(page, "python")):
         pytest.importorskip("pyspark")
         pytest.importorskip("pandas")
         if not shutil.which("java"):
             pytest.skip("Spark needs Java")
+    converters = dict(CONVERTERS)
+    request.addfinalizer(lambda: (CONVERTERS.clear(), CONVERTERS.update(converters)))
     shutil.copytree(quick_start, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)

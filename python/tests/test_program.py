@@ -1,13 +1,25 @@
 """A whole function as one program: in an artefact, and wrapped for the VM."""
 
 import gc
+import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tvm
+from c_calls import CModel
 from cases.table import normal
-from harness import assert_agrees, assert_outputs, named, oracle, relax_module, stock, trace, tuned
+from harness import (
+    assert_agrees,
+    assert_outputs,
+    edit_manifest,
+    named,
+    oracle,
+    relax_module,
+    stock,
+    trace,
+    tuned,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from tvm import relax
@@ -161,3 +173,26 @@ def test_a_module_that_needs_the_vm_still_runs_there(tmp_path):
     assert isinstance(model, VmModel) and not (tmp_path / "tvm_sparse.h").exists()
     for run in (model, stock(mod, relax_pipeline="tvm_sparse")):
         assert run(named([1, 2]))["output_0"].tolist() == [2, 4]
+
+
+def test_names_stay_text_in_generated_code(tmp_path):
+    names = ['a", !dbg !7 %s %n \\00', "@__tvm_parallel_lambda\ndefine private é", "weights"]
+    parameters = [relax.Var(name, relax.TensorType([2], "int64")) for name in names]
+    bb = relax.BlockBuilder()
+    with bb.function("main", parameters):
+        data, indices, _ = map(bb.emit, parameters)
+        bb.emit_func_output(bb.emit(tse.op.gather(data, indices, node=" ".join(names))))
+    tuned(bb.get()).save(tmp_path)
+    edit_manifest(lambda m: m.update(weights=m.pop("weights")))(tmp_path)  # now after the names
+    for run in (tse.load(tmp_path), CModel(tmp_path)):
+        assert run(dict.fromkeys(names, np.array([1, 0])))["output_0"].tolist() == [0, 1]
+        with pytest.raises(Exception, match=re.escape(" ".join(names))):
+            run(dict.fromkeys(names, np.array([1, 2])))
+        with pytest.raises(Exception, match=re.escape(f"input {names[0]!r} must be int64[2]")):
+            run(dict.fromkeys(names, np.array([1])))
+
+
+def test_the_vm_sees_each_kernel_without_the_pass():
+    mod = tse.from_tensorflow(trace(filtered, VECTOR))
+    with tvm.transform.PassContext(disabled_pass=["WholeProgram"]):
+        assert "external_mods" not in pipeline.get_pipeline()(mod).attrs

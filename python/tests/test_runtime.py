@@ -352,6 +352,8 @@ def overwrite_weights(folder):
         (overwrite_weights, "weights-.* does not match its checksum"),
         (truncate("library-*"), "checksum"),
         (truncate("runtime-*"), "checksum"),
+        (edit_manifest(lambda m: m["signature"].update(unused=[])), "not that of its library"),
+        (edit_manifest(lambda m: m["signature"]["outputs"][0].update(dtype="int8")), "not that of"),
         (edit_manifest(lambda m: m["tensors"][0].update(offset=64)), "damaged"),
         (edit_manifest(lambda m: m["tensors"].pop()), "do not fill the weights"),
         (edit_manifest(lambda m: m["platform"].update(system="darwin")), "compiled for darwin"),

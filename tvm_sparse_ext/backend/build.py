@@ -20,6 +20,14 @@ Show = Callable[[str, tvm.IRModule], None]
 """Is given the name of each phase, and the module after it."""
 
 
+class Lowered(NamedTuple):
+    """A module that is ready for the VM."""
+
+    mod: tvm.IRModule
+    weights: list[np.ndarray]
+    host_inputs: list[str]
+
+
 def _show_nothing(_phase: str, _mod: tvm.IRModule) -> None:
     pass
 
@@ -48,7 +56,7 @@ def build(
     return vm_artefact(lowered, signature, target)
 
 
-def vm_artefact(lowered: "Lowered", signature: Signature, target: Target) -> Artefact:
+def vm_artefact(lowered: Lowered, signature: Signature, target: Target) -> Artefact:
     executable = vm.generate(lowered.mod, target)
     platform = targets.vm_platform_of(target, lowered.host_inputs)
     kernels = targets.device_code(executable, target)
@@ -72,12 +80,6 @@ def lower_to_program(
     program = write_program(mod, "main", target, memory_limit, specs, len(weights))
     show("program", program.module)
     return program, [*weights, *map(constant_array, program.constants)]
-
-
-class Lowered(NamedTuple):
-    mod: tvm.IRModule
-    weights: list[np.ndarray]
-    host_inputs: list[str]
 
 
 def lower_for_vm(

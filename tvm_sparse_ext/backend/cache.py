@@ -17,7 +17,7 @@ _DIGEST_BYTES = 32
 
 @functools.cache
 def _fingerprint() -> str:
-    """Of the code that generates code."""
+    """A hash of the code that generates code."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return key_of([tvm.__version__, *(path.read_text("utf-8") for path in sources)])
 

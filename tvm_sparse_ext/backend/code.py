@@ -241,7 +241,7 @@ class Routine:
         return self.name.replace(".", "_")
 
     def address(self, c: Code) -> Expr:
-        """For C to call. The library must hold its `c_function`."""
+        """The routine's address, for C to call. The library must hold its `c_function`."""
         c.callees.add(self)
         return c.function_address(self.c_name)
 

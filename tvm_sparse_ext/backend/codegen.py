@@ -81,18 +81,23 @@ def _parsed(text: str) -> Any:
         return tvm.get_global_func("ffi.Module.load_from_file.ll")(file.name, "ll")
 
 
+def _edited(text: str, pattern: str, replacement: str) -> str:
+    """LLVM IR with a pattern replaced, but not in its strings, which hold a model's names."""
+    found = re.compile(f'"[^"]*"|({pattern})', re.MULTILINE)
+    return found.sub(lambda match: match[0] if match[1] is None else replacement, text)
+
+
 def _without_debugging(module: Any) -> str:
-    """Its LLVM IR. TVM's debugging information says nothing, and slows the code generator."""
-    return re.sub(r",? !dbg !\d+|^ *#dbg_.*\n", "", module.inspect_source("ll"), flags=re.MULTILINE)
+    """The module's LLVM IR. TVM's debugging information only slows the code generator."""
+    return _edited(module.inspect_source("ll"), r",? !dbg !\d+|^ *#dbg_.*\n", "")
 
 
 def kernel_code(kernel: Kernel, target: Target) -> bytes:
     text = _without_debugging(llvm_module(lower_kernels([kernel], target, is_native=True), target))
     # TVM leaves the bodies of parallel loops without symbols, and they are what a profile is about.
-    text = re.sub(r"define private (.*@__tvm_parallel_lambda)", r"define internal \1", text)
-    return object_code(
-        _parsed(text.replace("@__tvm_parallel_lambda", f"@kernel.{kernel.name}.parallel"))
-    )
+    text = _edited(text, "^define private(?=.*@__tvm_parallel_lambda)", "define internal")
+    text = _edited(text, "@__tvm_parallel_lambda", f"@kernel.{kernel.name}.parallel")
+    return object_code(_parsed(text))
 
 
 def routine_code(mod: tvm.IRModule, target: Target) -> bytes:
@@ -113,7 +118,7 @@ def _preamble(target: str) -> str:
 
 
 def escaped(data: bytes) -> str:
-    """For between the quotes of a string in LLVM IR."""
+    """The bytes as they go between the quotes of a string in LLVM IR."""
     return "".join(chr(byte) if bytes([byte]).isalnum() else f"\\{byte:02X}" for byte in data)
 
 

@@ -18,12 +18,12 @@ NAME = op.PIPELINE
 
 
 def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transform.Pass:
-    """As in TOPI, kernels are written for the current target, so each phase enters its own. By
+    """The phase, run inside its target, since kernels are written for the current one. By
     default that is the current one, which `relax.build` sets, or else this machine's CPU."""
 
     def transform(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
         with target or Target.current(allow_none=True) or host_target():
-            return phase(mod)
+            return tvm.transform.Sequential([phase])(mod)  # which heeds `disabled_pass`
 
     return tvm.transform.module_pass(transform, opt_level=0, name=f"{phase.info.name}_for_target")
 
@@ -74,7 +74,7 @@ def _fuse_ops(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRMo
 def write_kernels(
     target: Target | None = None, memory_limit: int = DEFAULT_MEMORY_LIMIT
 ) -> tvm.transform.Pass:
-    """From operators to calls of scheduled kernels."""
+    """The phase from operators to calls of scheduled kernels."""
     passes = [
         relax.backend.DispatchSortScan(),
         _legalize,
@@ -89,7 +89,7 @@ def write_kernels(
 def lower_calls(
     target: Target | None = None, memory_limit: int = DEFAULT_MEMORY_LIMIT
 ) -> tvm.transform.Pass:
-    """From calls of kernels to what the VM runs."""
+    """The phase from calls of kernels to what the VM runs."""
     passes = [
         stock.ToNonDataflow(),
         stock.RemovePurityChecking(),

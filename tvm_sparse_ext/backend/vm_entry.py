@@ -133,7 +133,7 @@ def _make_tuple(c: Code, members: Expr, count: Expr, made: Expr) -> None:
 def packed_function(
     name: str, program: Program, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> Function:
-    """It takes the inputs and then the constants, and gives one output or a tuple of them."""
+    """A function from the inputs and then the constants to one output, or a tuple of them."""
     c, parameters = Code(), list(map(symbol, ("context", "arguments", "count", "made")))
     arguments, made = At(c, _Any, parameters[1]), parameters[3]
     slot_bytes, weight_count = sizeof(Slot) * program.slot_count, len(program.constants)

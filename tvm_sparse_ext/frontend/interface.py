@@ -23,7 +23,7 @@ def specs_of(groups: dict[str, list[Any]]) -> tuple[TensorSpec, ...]:
 
 
 def parameters_of(c: Context, graph: Graph, unused: list[str]) -> dict[str, list[relax.Var]]:
-    """For each input whose type Relax can take. Strings take two: their ends, and the bytes."""
+    """The parameters of each input that Relax can take. Strings have two: ends and bytes."""
     parameters = {}
     for name, node in graph.inputs.items():
         dtype, shape = node.attrs["dtype"], node.attrs["shape"]

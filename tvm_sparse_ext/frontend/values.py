@@ -76,7 +76,7 @@ class Value:
 
 
 def object_array(elements: np.ndarray | Sequence[Dim] | Dim) -> np.ndarray:
-    """Like `np.asarray`, which would take a TIR expression for a sequence."""
+    """The elements as an array. `np.asarray` would take a TIR expression for a sequence."""
     if isinstance(elements, np.ndarray | np.generic):
         return np.asarray(elements)
     if isinstance(elements, list | tuple):

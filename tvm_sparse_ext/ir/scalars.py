@@ -199,5 +199,5 @@ def is_expr(value: object) -> bool:
 
 
 def bit_length(value: Dim) -> Expr:
-    """Of an int64 taken as unsigned, and 1 for zero."""
+    """The number of bits in an int64 taken as unsigned, and 1 for zero."""
     return 64 - tirx.clz(as_expr(value) | 1).astype("int64")

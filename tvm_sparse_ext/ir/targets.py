@@ -4,7 +4,7 @@ import tvm
 
 
 def on_gpu() -> bool:
-    """As in TOPI, kernels are written for the current target, and for a CPU without one."""
+    """Whether the current target is a GPU. As in TOPI, kernels are written for that target."""
     target = tvm.target.Target.current(allow_none=True)
     return target is not None and "gpu" in target.keys
 

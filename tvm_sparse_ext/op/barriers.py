@@ -43,7 +43,7 @@ def _block_kind(binding: relax.Binding) -> type:
 def _regroup(
     function: relax.Function, ends_block: Callable[[relax.Binding], bool]
 ) -> relax.Function:
-    """Also moves every pure binding other than an `If` into a dataflow block."""
+    """Cuts the bindings into blocks anew. Every pure one but an `If` goes into a dataflow block."""
     groups: list[tuple[type, list[relax.Binding]]] = []
     every = (binding for block in function.body.blocks for binding in block.bindings)
     for kind, run in itertools.groupby(every, _block_kind):

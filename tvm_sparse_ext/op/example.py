@@ -15,10 +15,10 @@ LOCATE_FEATURES = Operator(
     "locate_features", "data: Tensor, records: Tensor, table: Tuple, rules: Tensor"
 )
 SPARSE_FEATURE = Operator(
-    "sparse_feature", "data: Tensor, spans: Tensor, starts: Tensor, place: Scalar, count: Scalar"
+    "sparse_feature", "data: Tensor, spans: Tensor, starts: Tensor, place: Tensor, count: Scalar"
 )
 DENSE_FEATURE = Operator(
-    "dense_feature", "data: Tensor, spans: Tensor, place: Scalar, default: Tensor, width: Scalar"
+    "dense_feature", "data: Tensor, spans: Tensor, place: Tensor, default: Tensor, width: Scalar"
 )
 
 

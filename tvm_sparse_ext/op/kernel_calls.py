@@ -36,7 +36,7 @@ def call_kernel(
     name: str = "",
     **options: Any,
 ) -> Expr:
-    """Like `bb.call_te`, and tells stock passes what they may do with the kernel."""
+    """Calls a TE function as `bb.call_te` does, and tells stock passes what they may do with it."""
     stages = []
 
     def traced(*arguments: Any, **keywords: Any) -> Any:

@@ -57,7 +57,7 @@ def shape_values(operand: Expr, length: int) -> list[Dim]:
 
 
 def best_known(*sizes: Dim) -> Dim:
-    """Of sizes that must be equal, a static one if there is one."""
+    """One of several sizes that must be equal: a static one, if there is one."""
     return next((size for size in sizes if static(size) is not None), sizes[0])
 
 

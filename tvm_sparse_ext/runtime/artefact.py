@@ -124,7 +124,7 @@ def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
         {"dtype": array.dtype.name, "shape": array.shape, "offset": offset}
         for array, offset in zip(artefact.weights, offsets, strict=True)
     ]
-    # `tse_open` looks for the first place where a key occurs, so the model's own names come last.
+    # `tse_open` finds entries by their keys, and reads the members of a file's in this order.
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -208,7 +208,7 @@ def _read_code(folder: Path, entry: dict[str, Any]) -> bytes:
 
 
 def _contents(path: Path, size: int) -> Any:
-    """In pages of their own, which go back to the system with the model."""
+    """The file's bytes in pages of their own, which go back to the system with the model."""
     with path.open("rb") as file:
         if (found := os.fstat(file.fileno()).st_size) != size:
             raise ValueError(f"the weights have {found} bytes, not {size}")
@@ -240,7 +240,7 @@ def _read_weights(
 
 
 def _format_1_checksum(array: np.ndarray) -> int:
-    """It covers all that kernels may use as positions, and the ends of other tensors."""
+    """The CRC-32 of all that kernels may use as positions, and of the ends of other tensors."""
     data, ends = _bytes_of(array), _FORMAT_1_CHECKED_BYTES
     if array.dtype.name in ("int32", "int64"):
         return zlib.crc32(data)

@@ -22,7 +22,7 @@ FRAME, WEIGHTS = symbol("frame"), symbol("weights")
 
 @dataclass(frozen=True)
 class Tensor:
-    """Its address and sizes are expressions of the frame's words."""
+    """A tensor, whose address and sizes are expressions of the frame's words."""
 
     address: Expr
     sizes: list[Dim]

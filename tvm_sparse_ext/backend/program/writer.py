@@ -61,7 +61,7 @@ class Program:
 
     @functools.cached_property
     def module(self) -> tvm.IRModule:
-        """Its functions as TIR, without the kernels."""
+        """The program's functions as TIR, without the kernels."""
         return module_of(self.functions)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ...ir.scalars import Expr, all_of, any_of, equal
 from ...runtime.native.abi import TYPES, Slot, Word, Words, fields
 from ..code import At, Code, Routine
-from ..services.errors import same_text
+from ..services.libc import same_text
 from ..services.memory import reserve
 from ..services.models import STRING
 from .sequences import tuple_items
@@ -129,7 +129,7 @@ def _enter_lists(c: Code, sink: At[Sink], column: At[_Column], splits: At[Slot])
 
 @Routine
 def read_arrow_rows(c: Code, sink: At[Sink], capsules: Expr, splits: At[Slot]) -> None:
-    """As `read_rows`, for a column of lists."""
+    """Reads a column of lists as `read_rows` reads Python's."""
     column = _open(c, sink, capsules)
     split_count = _enter_lists(c, sink, column, splits)
     c.give_unless(split_count)

@@ -74,7 +74,7 @@ def _output_array(c: Code, call: At[Call], spec: At[Spec], dtype: Expr, shape: A
 
 @Routine
 def output_dictionary(c: Code, call: At[Call]) -> None:
-    """Null if there is no memory for it."""
+    """Gives the outputs by name, or null if there is no memory for them."""
     python, description = call.plan.python, call.model.description
     outputs, shape = c.invoke(python.PyDict_New), c.unset(_MOST_AXES)
     c.give_unless(outputs)

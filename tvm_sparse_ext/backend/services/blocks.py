@@ -37,7 +37,7 @@ def aligned(address: Expr, alignment: int) -> Expr:
 
 
 def ask_for_huge_pages(c: Code, address: Expr, size: Expr) -> None:
-    """As NumPy does. A system that does not know the advice ignores it."""
+    """Advises huge pages for a large block, as NumPy does. A system may ignore that."""
     with c.if_(size >= _HUGE_PAGES_BYTES):
         c.invoke("madvise", aligned(address, _PAGE), size - _PAGE, _MADV_HUGEPAGE)
 

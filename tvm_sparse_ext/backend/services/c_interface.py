@@ -10,7 +10,8 @@ from ...runtime.native.abi import Description, Spec, Status, Tensor, Word, Words
 from ..code import At, Code, Routine
 from . import memory
 from .blocks import contents, free_block, new_block
-from .errors import refuse, same_text
+from .errors import refuse
+from .libc import same_text
 from .models import STRING, element_count, output_shape, run_main, words_of
 from .records import Model, Workspace
 

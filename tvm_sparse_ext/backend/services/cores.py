@@ -7,7 +7,7 @@ from tvm import tirx
 from ...ir.scalars import Expr, all_of, equal, maximum, minimum
 from ...runtime.native.abi import Word
 from ..code import At, Code, Routine
-from .errors import formatted
+from .libc import formatted, open_file
 
 CpuSet = Word * 64
 _ROOT = "/sys/fs/cgroup"
@@ -23,11 +23,7 @@ def process_affinity(c: Code) -> tuple[At[Word], Expr]:
 @Routine
 def _read_numbers(c: Code, folder: Expr, name: Expr, numbers: At[Word]) -> None:
     """Reads the one or two numbers that a file starts with, if it exists."""
-    path = formatted(c, "%s/%s", folder, name)
-    c.give_unless(path)
-    file = c.invoke("fopen", path, "re")
-    c.invoke("free", path)
-    c.give_unless(file)
+    file = open_file(c, folder, name)
     c.invoke("fscanf", file, "%ld %ld", numbers, numbers.pointer + 8, result="int32")
     c.invoke("fclose", file)
 

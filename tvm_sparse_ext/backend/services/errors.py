@@ -3,21 +3,11 @@
 from typing import Any
 
 from ...errors import ON_CONSTANTS, InvalidInputError
-from ...ir.scalars import Expr, equal, select
+from ...ir.scalars import Expr, select
 from ...runtime.native.abi import Status, Word
 from ..code import At, Code, Routine
+from .libc import formatted, same_text
 from .memory import current
-
-
-def formatted(c: Code, template: str, *arguments: Any) -> Expr:
-    """A new C string from one of printf's templates, or null."""
-    text = c.new(Word)
-    length = c.invoke("asprintf", text, template, *arguments, result="int32")
-    return c.let(select(length < 0, 0, text[0]))
-
-
-def same_text(c: Code, left: Any, right: Any) -> Expr:
-    return equal(c.invoke("strcmp", left, right, result="int32"), 0)
 
 
 def refuse(c: Code, error: At[Word], status: Status, template: str, *arguments: Any) -> None:

@@ -50,7 +50,7 @@ def grow(c: Code, work: At[Workspace], slot: At[Slot], size: Expr, is_result: Ex
 
 @Routine
 def extend(c: Code, work: At[Workspace], slot: At[Slot], size: Expr, kept: Expr) -> None:
-    """Like `grow`, but keeps the first `kept` bytes."""
+    """Grows a slot, and keeps its first `kept` bytes."""
     larger = c.new(Slot)
     c.give_unless(grow(c, work, larger, maximum(size, 2 * kept), False))
     c.invoke("memcpy", larger.address, slot.address, kept)

@@ -10,7 +10,8 @@ from ..code import At, Code, Routine, Variable
 from . import memory, pool
 from .blocks import free_spares
 from .cores import usable_cores
-from .errors import formatted, raise_parts, raise_text, refuse
+from .errors import raise_parts, raise_text, refuse
+from .libc import formatted
 from .records import CURRENT, MOST_THREADS, Model, Workspace
 
 HOOKS = (
@@ -22,25 +23,28 @@ HOOKS = (
     pool.thread_count,
     memory.grow_for_model,
 )
-"""In the order of `abi.HOOKS`."""
+"""The routines behind `abi.HOOKS`, in their order."""
 
 ONCE = Variable("tse.once", Word)
 STRING = abi.TYPES.index("string")
 _CLOSE_ON_EXEC, _RTLD_NOW = 1, 2
+_CANNOT_LOAD = "cannot load the model's code: %m"
 
 
 @Routine
 def _open_library(c: Code, model: At[Model], code: Expr, size: Expr, error: At[Word]) -> None:
-    """From a file in memory: a copy cannot be overwritten, and needs no folder that allows
-    executing. The file stays open, so that no other library gets its path and debuggers find it."""
+    """Loads a library from a copy in memory, which cannot be overwritten and needs no folder. Its
+    file stays open, so that no other library gets its path and debuggers find it."""
     model.library_file = file = c.invoke("memfd_create", "model.so", _CLOSE_ON_EXEC, result="int32")
+    with c.if_(file < 0):
+        refuse(c, error, Status.FAILED, _CANNOT_LOAD)
     with c.unless(equal(c.invoke("write", file, code, size), size)):
-        refuse(c, error, Status.FAILED, "cannot load the model's code: %m")
+        refuse(c, error, Status.FAILED, _CANNOT_LOAD)
     process = c.new(c_uint8, 32)
     c.invoke("readlink", "/proc/self", process, 31)
     path = formatted(c, "/proc/%s/fd/%ld", process, file)
     with c.unless(path):
-        refuse(c, error, Status.FAILED, "cannot load the model's code: %m")
+        refuse(c, error, Status.FAILED, _CANNOT_LOAD)
     model.library = c.invoke("dlopen", path, _RTLD_NOW)
     c.invoke("free", path)
     with c.unless(model.library):
@@ -75,7 +79,7 @@ def adopt(
     c.invoke("pthread_once", c.variable(ONCE), pool.prepare_pool.address(c))
     model = At(c, Model, c.invoke("calloc", sizeof(Model), 1))
     with c.unless(model):
-        refuse(c, error, Status.FAILED, "cannot load the model: %m")
+        refuse(c, error, Status.FAILED, _CANNOT_LOAD)
     status = _open_library(c, model, code, size, error)
     with c.if_(status):
         close(c, model)
@@ -110,7 +114,7 @@ def words_of(c: Code, work: At[Workspace], spec: At[Spec]) -> At[Word]:
 
 
 def element_count(c: Code, shape: At[Word], rank: Expr) -> Expr:
-    """It wraps only if a size is zero, negative or impossible."""
+    """The product of a real tensor's sizes. It may wrap on the way only if one is zero."""
     count = c.cell(1)
     with c.loop(0, rank) as axis:
         count.set((count.get().astype("int128") * shape[axis].astype("int128")).astype("int64"))

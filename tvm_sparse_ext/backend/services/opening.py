@@ -14,7 +14,8 @@ from ...runtime.native.abi import Status, Word, fields
 from ..code import At, Code, Routine
 from .blocks import map_memory
 from .checksum import xxh64
-from .errors import formatted, refuse, same_text
+from .errors import refuse
+from .libc import open_file, same_text
 from .models import adopt, close
 from .records import Model
 
@@ -40,11 +41,7 @@ def _unmap(c: Code, file: At[_File]) -> None:
 @Routine
 def _read_file(c: Code, folder: Expr, name: Expr, file: At[_File]) -> None:
     """Reads a small file, with a NUL after it, or maps a large one. Says whether it could."""
-    path = formatted(c, "%s/%s", folder, name)
-    c.give_unless(path)
-    stream = c.invoke("fopen", path, "re")
-    c.invoke("free", path)
-    c.give_unless(stream)
+    stream = open_file(c, folder, name)
     c.invoke("fseek", stream, 0, _SEEK_END)
     file.size = file.mapped = size = c.invoke("ftell", stream)
     c.invoke("rewind", stream)
@@ -63,9 +60,11 @@ def _read_file(c: Code, folder: Expr, name: Expr, file: At[_File]) -> None:
 
 def _scan(c: Code, manifest: Expr, key: str, template: str, *places: Any) -> Expr:
     """Whether the value of the key is as the template says."""
-    count, found = c.cell(0), c.invoke("strstr", manifest, f'"{key}"')
-    with c.if_(found):
-        count.set(c.invoke("sscanf", found, f'"{key}" : {template}', *places, result="int32"))
+    count, found = c.cell(0), c.cell(c.invoke("strstr", manifest, f'"{key}"'))
+    # An input's name may be the same word, but is never followed by a colon.
+    with c.repeat(lambda: all_of(found.get() > 0, count.get() < len(places))):
+        count.set(c.invoke("sscanf", found.get(), f'"{key}" : {template}', *places, result="int32"))
+        found.set(c.invoke("strstr", found.get() + 1, f'"{key}"'))
     return equal(count.get(), len(places))
 
 

@@ -191,7 +191,7 @@ def worker(c: Code, work: At[Workspace]) -> None:
 
 @Routine
 def reset_pool(c: Code) -> None:
-    """Also for the child of a fork, which has none of its parent's threads and calls."""
+    """Empties the pool: at first, and in a forked child, which has none of its parent's threads."""
     pool = c.variable(POOL)
     c.invoke("memset", pool, 0, _Pool.wake.offset)
     for name in ("wake", "done"):
@@ -206,7 +206,7 @@ def prepare_pool(c: Code) -> None:
 
 @Routine
 def _start_worker(c: Code) -> None:
-    """It takes no signals, which belong to the program's own threads."""
+    """Starts a worker that takes no signals, and gives 1 if it could."""
     work = new_workspace(c, SCRATCH_SLOTS, 0)
     c.give_unless(work)
     thread, every, earlier = c.new(Word), c.new(Word, 16), c.new(Word, 16)

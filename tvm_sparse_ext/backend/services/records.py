@@ -2,7 +2,7 @@
 
 from ctypes import POINTER, Structure
 
-from ...runtime.native.abi import Description, Slot, Word, Words, fields
+from ...runtime.native.abi import ModelStart, Slot, Word, Words, fields
 from ..code import Variable
 
 MOST_THREADS = 256
@@ -26,7 +26,8 @@ class Model(Structure):
     """`tse_model`. It owns `weight_memory`, a mapping, only if it was opened from C."""
 
     _fields_ = [
-        *fields("library", "library_file", description=POINTER(Description), weights=Words),
+        *ModelStart._fields_,
+        *fields("library", "library_file", weights=Words),
         *fields("weight_memory", "weight_memory_bytes", "threads", "cores", "calls_since_drop"),
         *fields(idle=Word * (MOST_THREADS + 1)),
     ]

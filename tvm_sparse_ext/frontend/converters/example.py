@@ -79,7 +79,7 @@ class _Records:
         c.note_sizes(self.sizes)
 
     def _find(self, feature: _Feature) -> tuple[Value, Dim, Dim]:
-        """Its place, the number of its values, and its longest list."""
+        """A feature's place, the number of its values, and its longest list."""
         place = self.places[feature.name]
         return self.c.scalar(place, "int64"), self.sizes[2 * place], self.sizes[2 * place + 1]
 

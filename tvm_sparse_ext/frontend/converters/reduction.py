@@ -77,7 +77,7 @@ def log_softmax(c: Context, x: Value) -> Value:
 def batch_norm(
     c: Context, x: Value, *vectors: Value, epsilon: float, data_format: str, is_training: bool
 ) -> Value:
-    """Only the first output. Keras normalises layers with the training form."""
+    """Gives only the first output. Keras normalises layers with the training form."""
     channel = 1 if data_format.startswith("NC") else x.rank - 1
     others = [axis for axis in range(x.rank) if axis != channel]
     used = (

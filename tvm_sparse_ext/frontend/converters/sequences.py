@@ -17,7 +17,7 @@ from .reduction import reduce
 
 
 def range_lengths(c: Context, start: Value, limit: Value, delta: Value) -> Value:
-    """As int64. A range that points away from its limit is empty."""
+    """The length of a range, as int64. One that points away from its limit is empty."""
     c.require_all(with_number(c, "NotEqual", delta, 0), "the step must not be zero")
     if is_float(start.dtype):
         steps = compute(c, "Ceil", divide(c, compute(c, "Sub", limit, start), delta))

@@ -48,7 +48,7 @@ def _leaves(value: Any, label: str | None) -> Iterator[tuple[str | None, Kind | 
 
 
 def _flat_count(type_spec: Any, kind: Kind | None) -> int:
-    """For exporters that did not record it."""
+    """The number of flat tensors of an argument, for exporters that did not record it."""
     if kind == "ragged":
         return 1 + type_spec.type_state.tuple_value.values[2].int64_value
     return 3 if kind == "sparse" else 1

@@ -98,7 +98,7 @@ def _evaluate(tensor: Tensor) -> np.ndarray:
 
 
 def _lines(name: str, content: bytes, count: int) -> list[bytes]:
-    """Like TensorFlow, this drops every carriage return and keeps a byte-order mark."""
+    """The lines of a file as TensorFlow reads them: no carriage return, but a byte-order mark."""
     lines = content.replace(b"\r", b"").split(b"\n")
     if not lines[-1]:
         lines.pop()

@@ -57,7 +57,7 @@ def open_source(source: Any, signature: str | None, tags: Tags | None) -> Source
 
 
 def _graph_def(graph_def: Any) -> Source:
-    """Its inputs are its placeholders, and its outputs the tensors that nothing reads."""
+    """A graph whose inputs are its placeholders, and its outputs the tensors that nothing reads."""
     read = {name.lstrip("^").partition(":")[0] for node in graph_def.node for name in node.input}
     outputs = {}
     for node in graph_def.node:

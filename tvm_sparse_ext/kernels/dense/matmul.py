@@ -49,7 +49,7 @@ class VectorUnit:
         return min(widths, key=lambda width: -known % width)
 
     def tile_rows(self, panel_width: int, dtype: str) -> int:
-        """As many accumulators as fit beside one row of the panel and one broadcast."""
+        """The rows of a tile: as many as fit beside one row of the panel and one broadcast."""
         vectors = -(-panel_width // self.lanes(dtype))
         return min((self.registers - vectors - 1) // vectors, _TALLEST_TILE)
 

@@ -54,7 +54,7 @@ def flushing_denormals(kernel: tirx.PrimFunc, architecture: str) -> tirx.PrimFun
 
 
 def flushing_in_workers(body: tirx.Stmt, architecture: str) -> tirx.Stmt:
-    """For a kernel whose caller has switched the mode of its own thread."""
+    """The body with its parallel loops in flush mode. The caller switches its own thread."""
 
     def in_workers(loop: tirx.For) -> tirx.Stmt:
         if loop.kind == tirx.ForKind.PARALLEL and _reads_floats(loop.body):

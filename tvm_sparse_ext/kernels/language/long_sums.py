@@ -85,7 +85,7 @@ class ScatteredRuns:
         k.map([rows], lambda row: k.store(self._lengths, row, 0))
 
     def note_entry(self, row: Expr) -> None:
-        """To be called after each addition to a row."""
+        """Counts an addition to a row, and must follow each one."""
         k = self._k
         length = k.let((self._lengths[row].astype("int32") + 1) & (RUN - 1))
         k.store(self._lengths, row, length.astype("uint8"))

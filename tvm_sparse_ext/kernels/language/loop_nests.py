@@ -96,7 +96,7 @@ class _Writer:
             self.inlined[stage.output], self._hosts[stage] = stage, hosts
 
     def _cost(self, stage: Stage) -> int:
-        """In element copies, roughly."""
+        """The work for one element of the stage, in element copies, roughly."""
         return self._costs[stage]
 
     def write(self, memory_limit: int) -> None:

@@ -73,4 +73,4 @@ VECTOR_FORMS: dict[str, Callable[..., Expr]] = {
     "sigmoid": sigmoid,
     "tanh": tanh,
 }
-"""For float32. TVM's own go one element at a time on a CPU, and are approximate on a GPU."""
+"""Functions of float32 as arithmetic. TVM's are scalar on a CPU, and approximate on a GPU."""

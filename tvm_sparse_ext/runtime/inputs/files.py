@@ -44,7 +44,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | bytes:
 
 
 def json_string(value: bytes) -> str | dict[str, str]:
-    """As text where it is UTF-8, and else as TensorFlow Serving writes bytes."""
+    """A string for JSON: text where it is UTF-8, and else as TensorFlow Serving writes bytes."""
     try:
         return value.decode()
     except UnicodeError:
@@ -76,7 +76,7 @@ def _from_request(request: Any, signature: Signature) -> dict[str, Any]:
 
 
 def _check_signature(wanted: Any, signature: Signature) -> None:
-    """As in TensorFlow Serving, a request may name the signature that it is for."""
+    """Refuses a request that names, as TensorFlow Serving allows, another signature."""
     if wanted not in (None, "", signature.name or "serving_default"):
         own = f"as {signature.name!r}" if signature.name else "without a signature's name"
         raise InvalidInputError(
@@ -114,7 +114,7 @@ def _storable(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
-    """Like `np.savez`, which cannot take an output named `file`."""
+    """Writes an `.npz` file. `np.savez` cannot take an output named `file`."""
     outputs = {name: _storable(name, array) for name, array in outputs.items()}
     try:
         with zipfile.ZipFile(path, "w") as archive:

@@ -34,7 +34,7 @@ def is_record_file(path: Path) -> bool:
 
 
 def _decompress(data: bytes) -> bytes:
-    """Of either format. Shards that were joined end to end are several streams."""
+    """Decompresses GZIP or ZLIB. Shards that were joined end to end are several streams."""
     pieces = []
     while data:
         stream = zlib.decompressobj(_GZIP_OR_ZLIB)

@@ -94,6 +94,12 @@ class Description(Structure):
     ]
 
 
+class ModelStart(Structure):
+    """What a `tse_model` starts with."""
+
+    _fields_ = fields(description=POINTER(Description))
+
+
 # What the Python entry is told about the interpreter and the model. Objects are addresses.
 
 PYTHON_FUNCTIONS = """

@@ -33,6 +33,21 @@ def _runtime(library: bytes) -> ctypes.CDLL:
         raise Error(f"cannot load the model's code through a temporary folder: {error}") from None
 
 
+def _describes(own: abi.Description, artefact: Artefact) -> bool:
+    """The manifest has no checksum, and the entry would trust what it says."""
+    signature = artefact.signature
+    declared = [
+        [(abi.TYPES[spec.type], spec.rank) for spec in specs]
+        for specs in (own.inputs[: own.input_count], own.outputs[: own.output_count])
+    ]
+    listed = [
+        [(spec.dtype, len(spec.shape)) for spec in specs]
+        for specs in (signature.used_inputs, signature.outputs)
+    ]
+    layout = own.weight_offsets[: own.weight_count], own.weight_bytes
+    return declared == listed and layout == artefacts.weight_layout(artefact.weights)
+
+
 def _adopt(artefact: Artefact, threads: int) -> Any:
     """The native entry of a new instance of the model, which is closed with its last user."""
     runtime = _runtime(artefact.runtime)
@@ -44,10 +59,12 @@ def _adopt(artefact: Artefact, threads: int) -> Any:
         message = (error.value or b"").decode(errors="replace")
         runtime.tse_free_error(error)
         raise (InvalidModelError if status == abi.Status.INVALID_MODEL else Error)(message)
-    plan = make_plan(artefact.signature, model.value or 0)
-    plan.kept += [weights, artefact.weights]
     # Not at exit, when a daemon thread may still be inside a call.
     weakref.finalize(weights, runtime.tse_close, model).atexit = False
+    if not _describes(abi.ModelStart.from_address(model.value or 0).description.contents, artefact):
+        raise InvalidModelError("the model is damaged: its manifest is not that of its library")
+    plan = make_plan(artefact.signature, model.value or 0)
+    plan.kept += [weights, artefact.weights]
     return builtin(address_of(runtime.tse_python_entry), plan)
 
 
@@ -68,7 +85,7 @@ class NativeModel(Model):
         return self._entry(inputs) or self._call_irregular(inputs)
 
     def _call_irregular(self, inputs: Any) -> dict[str, Any]:
-        """For what is not a dictionary with just the model's keys."""
+        """Calls the model with what is not a dictionary of just its keys."""
         if self._entry is _not_started or type(inputs) is not dict:
             self._start()
             inputs = merge(inputs, {})

@@ -49,7 +49,7 @@ def global_function(name: str) -> Any:
 
 
 def _open_library(library: bytes) -> Any:
-    """It is unloaded with its last user."""
+    """The library as a module, which is unloaded with its last user."""
     with library_file("model.so", library) as path:
         return tvm_ffi.load_module(path, keep_module_alive=False)
 

@@ -71,7 +71,7 @@ class Layout:
 
     @property
     def copy_words(self) -> int:
-        """For each entry of a sorted copy."""
+        """The words that each entry takes in a sorted copy."""
         return self.id_stride + self.row_stride + 1
 
 
@@ -134,7 +134,7 @@ class Entries:
         return [as_index(self.rows[first + axis]) for axis in range(self.layout.inner_rank + 1)]
 
     def row(self, entry: Expr) -> Expr:
-        """As SparseReshape gives it, even for an index that is out of bounds."""
+        """An entry's row as SparseReshape gives it, even for an index that is out of bounds."""
         if self.rows is None:
             return tirx.truncdiv(entry, maximum(self.inner[0], 1))
         index = self._index(entry)
