@@ -8,7 +8,7 @@ demo: $(VENV)/.tensorflow
 	$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --dist worksteal
+	TVM_SPARSE_CACHE_DIR=$(CURDIR)/build/cache $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 # The tests of compiling, saving and calling, with the oldest TensorFlow and NumPy that we support.
 test-oldest: .venv-oldest/.ready

@@ -17,8 +17,10 @@ _DIGEST_BYTES = 32
 
 @functools.cache
 def _fingerprint() -> str:
-    """A hash of the code that generates code."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    """A hash of the code that generates code. Other layers reach that only as TIR, in the keys."""
+    package = Path(__file__).parents[1]
+    patterns = "*.py", "backend/**/*.py", "ir/*.py", "kernels/language/*.py", "runtime/**/*.py"
+    sources = sorted(path for pattern in patterns for path in package.glob(pattern))
     return key_of([tvm.__version__, *(path.read_text("utf-8") for path in sources)])
 
 
