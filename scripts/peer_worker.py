@@ -13,7 +13,7 @@ THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 
 # The package itself is not installed here.
 _spec = importlib.util.spec_from_file_location(
-    "timing", Path(__file__).parents[1] / "tvm_sparse_ext/timing.py"
+    "timing", Path(__file__).parents[1] / "tvm_sparse_ext/tools/timing.py"
 )
 timing = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(timing)
