@@ -5,11 +5,11 @@ from xml.sax.saxutils import escape
 
 COLOURS = ["#0072b2", "#009e73", "#e69f00", "#cc79a7"]
 LEFT, WIDTH, TOP, ROW = 150, 520, 56, 20
-TICKS = [1, 2, 5, 10, 20, 50]
+TICKS = [1, 2, 5, 10, 20, 50, 100, 200]
 
 
 def _x(ratio):
-    return round(LEFT + WIDTH * math.log(min(max(ratio, 0.5), 64) / 0.5, 128), 1)
+    return round(LEFT + WIDTH * math.log(min(max(ratio, 0.5), 256) / 0.5, 512), 1)
 
 
 def _text(x, y, text, anchor="middle"):

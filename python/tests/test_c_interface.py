@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -276,3 +277,13 @@ def test_opening_while_the_folder_is_saved_again(scorer, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(save_and_open, range(60)))) == 60
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it holds x86-64 code")
+def test_this_release_s_library_opens_an_artefact_of_format_2(scorer, tmp_path):
+    archive = Path(__file__).parent / "artefacts/format-2.tar.xz"
+    subprocess.run(["tar", "xf", archive], cwd=tmp_path, check=True)
+    words, shape = np.array([b"a", b"b"], object), np.array([1, 2])
+    inputs = {"tags": np.array([[0, 0], [0, 1]]), "tags_1": words, "tags_2": shape}
+    outputs = CModel(tmp_path / "model.tvm", library_folder=scorer)(inputs)
+    assert outputs["pooled"].tolist() == [[4424, 4426, 4428, 4430]]

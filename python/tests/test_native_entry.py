@@ -267,3 +267,12 @@ def test_no_reference_is_kept_or_lost():
 def test_a_huge_broadcast_is_refused():
     with pytest.raises(tse.InvalidInputError, match="memory"):
         echo("int64")(with_one("int64", 1, np.broadcast_to(np.int8(1), [2**50])))
+
+
+def test_a_generator_is_read_once_whatever_follows_it():
+    spec = tf.RaggedTensorSpec([None, None], tf.int64)
+    model = tse.compile(
+        tf.function(lambda a, b: [a.values, b.values]).get_concrete_function(spec, spec)
+    )
+    outputs = model(a=(row for row in [[1, 2], [3]]), b=(range(2), [0, 2]))
+    assert [x.tolist() for x in outputs.values()] == [[1, 2, 3], [0, 1]]

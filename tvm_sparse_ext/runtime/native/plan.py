@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,8 @@ class _Converter:
         return plain_array(spec, value)
 
     def _whole(self, composite: Composite, value: Any, is_last: int) -> Any:
+        if isinstance(value, Iterator):
+            return None  # it can be read only once, and the entry may yet have to start again
         if not is_last and not is_never_flat(value):
             return _unwrapped(composite.name, value)
         return (
