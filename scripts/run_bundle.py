@@ -156,4 +156,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()
+    model.cache_clear()  # a model that is open at exit would look like a leak to Valgrind
+    sys.exit(status)

@@ -272,7 +272,9 @@ def test_a_huge_broadcast_is_refused():
 def test_a_generator_is_read_once_whatever_follows_it():
     spec = tf.RaggedTensorSpec([None, None], tf.int64)
     model = tse.compile(
-        tf.function(lambda a, b: [a.values, b.values]).get_concrete_function(spec, spec)
+        tf.function(
+            lambda a, b: [a.values, b.values, a.row_splits, b.row_splits]
+        ).get_concrete_function(spec, spec)
     )
     outputs = model(a=(row for row in [[1, 2], [3]]), b=(range(2), [0, 2]))
-    assert [x.tolist() for x in outputs.values()] == [[1, 2, 3], [0, 1]]
+    assert [x.tolist() for x in outputs.values()] == [[1, 2, 3], [0, 1], [0, 2, 3], [0, 2]]
