@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 from .. import op
-from ..ir.bindings import map_operands, variables_in, with_blocks
+from ..ir.bindings import callee_name, map_operands, variables_in, with_blocks
 from ..ir.relax_workarounds import GET_ITEM, function_scope
 from ..ir.scalars import Expr, const, dtype_of, is_float
 from ..ir.values import constant_array, is_constant
@@ -137,10 +137,9 @@ def size_parameters(main: relax.Function) -> list[str]:
     on_device = set(variables_in(main.body.body))
     for binding in reversed([binding for block in main.body.blocks for binding in block.bindings]):
         value = binding.value
-        name = getattr(value.op, "name", "") if isinstance(value, relax.Call) else ""
-        only_passes_on = (has_trait(value, Trait.VIEW) and not AFTER.matches(value)) or isinstance(
-            value, tvm.ir.Var
-        )
-        if name != "relax.tensor_to_shape" and (binding.var in on_device or not only_passes_on):
+        is_view = has_trait(value, Trait.VIEW) and not AFTER.matches(value)
+        only_passes_on = is_view or isinstance(value, tvm.ir.Var)
+        reads_sizes = callee_name(value) == "relax.tensor_to_shape"
+        if not reads_sizes and (binding.var in on_device or not only_passes_on):
             on_device.update(variables_in(value))
     return [parameter.name for parameter in main.params if parameter not in on_device]

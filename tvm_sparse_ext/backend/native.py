@@ -23,15 +23,19 @@ from .services import blocks, c_interface, models, opening, pool
 from .services.records import CURRENT
 
 _EXPORTED = (
-    *(
-        opening.open,
-        models.close,
-        c_interface.run,
-        c_interface.free_outputs,
-        c_interface.free_error,
-    ),
-    *(c_interface.input_count, c_interface.input, c_interface.output_count, c_interface.output),
-    *(c_interface.threads, c_interface.type_name, models.adopt, python_entry),
+    opening.open,
+    models.close,
+    c_interface.run,
+    c_interface.free_outputs,
+    c_interface.free_error,
+    c_interface.input_count,
+    c_interface.input,
+    c_interface.output_count,
+    c_interface.output,
+    c_interface.threads,
+    c_interface.type_name,
+    models.adopt,
+    python_entry,
 )
 _CALLED_BACK = (
     *models.HOOKS,
