@@ -8,10 +8,10 @@ from tvm import relax
 
 from ...op.operands import expect
 from ..context import Context
+from ..library.shapes import fill
 from ..registry import EVERY, converter
 from ..string_values import as_spans, from_spans
 from ..values import Guard, Value
-from .shapes import fill
 
 _LONGEST_MESSAGE = 500
 _LARGEST_STORED_FILL = 4096

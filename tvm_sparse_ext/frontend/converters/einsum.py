@@ -4,11 +4,10 @@ from ...errors import UnsupportedOpError
 from ...ir.scalars import product
 from ...op.operands import expect
 from ..context import Context
+from ..library.reductions import matrix_product, reduce
+from ..library.shapes import permute
 from ..registry import converter
 from ..values import Value
-from .linalg import matrix_product
-from .reduction import reduce
-from .shapes import permute
 
 _SPARE_LABELS = "0123456789"
 

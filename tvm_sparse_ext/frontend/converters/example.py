@@ -13,12 +13,12 @@ from ...ir.values import read_sizes
 from ...op.example import feature_rule
 from ...op.operands import expect
 from ..context import Context
+from ..library.arithmetic import cast, compute
+from ..library.shapes import window
+from ..library.tables import indexed
 from ..registry import converter
 from ..string_values import as_spans, from_spans, together
 from ..values import Value
-from .elementwise import cast, compute
-from .slicing import window
-from .strings import indexed
 
 Shape = Sequence[int | None]
 

@@ -1,19 +1,23 @@
 """Gathers, and operators that pick out a data-dependent number of elements."""
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from ... import op
-from ...ir.scalars import Dim, product, static
+from ...ir.scalars import static
 from ...op.operands import expect
 from ..context import Context
+from ..library.arithmetic import cast, compute
+from ..library.indexing import (
+    gather,
+    one_hot,
+    positions,
+    positions_or_none,
+    skips_bad_indices,
+    unique,
+    where,
+)
+from ..library.reductions import reduce
+from ..library.shapes import concatenate, flatten, rows_for, window
 from ..registry import EVERY, converter
 from ..values import Value
-from .elementwise import cast, compute, select_v2, with_number
-from .reduction import reduce
-from .shapes import concatenate, permute
-from .slicing import window
 
 
 @converter("GatherV2", folds=True, moves=EVERY)
@@ -32,15 +36,6 @@ def gather_rows(c: Context, x: Value, indices: Value, *, batch_dims: int = 0) ->
     return gather(c, x, indices, batch_dims, batch_dims)
 
 
-def gather(c: Context, x: Value, indices: Value, axis: int = 0, batch_dims: int = 0) -> Value:
-    small = x.fits_on_host and indices.fits_on_host and not batch_dims and axis < x.rank
-    if small and indices.is_constant and (arrays := c.on_host(x, indices)):
-        inside = np.all((arrays[1] >= 0) & (arrays[1] < x.shape[axis]))
-        expect(bool(inside), f"an index of {arrays[1]} is not in [0, {x.shape[axis]})")
-        return Value.of_elements(arrays[0].take(arrays[1], axis), x.dtype)
-    return c.apply(op.gather, x, indices, axis, batch_dims, node=c.node)
-
-
 @converter("GatherNd", "ResourceGatherNd", ignores=["dtype"], moves=EVERY)
 def gather_nd(c: Context, x: Value, indices: Value, *, bad_indices_policy: str = "") -> Value:
     if not skips_bad_indices(bad_indices_policy):
@@ -53,55 +48,10 @@ def gather_nd(c: Context, x: Value, indices: Value, *, bad_indices_policy: str =
     return c.reshape(rows, [*indices.shape[:lead], *x.shape[depth:]])
 
 
-def skips_bad_indices(policy: str) -> bool:
-    expect(policy in ("", "DEFAULT", "ERROR", "IGNORE"), f"{policy!r} is no bad_indices_policy")
-    return policy == "IGNORE"
+converter("Where")(where)
 
 
-def row_major(c: Context, indices: Value, shape: Sequence[Dim]) -> Value:
-    """The position in `shape` of each row of coordinates. Nothing is checked."""
-    return c.apply(op.weighted_index, indices, [product(shape[a + 1 :]) for a in range(len(shape))])
-
-
-def positions_or_none(c: Context, indices: Value, shape: Sequence[Dim]) -> Value:
-    """`row_major`, with -1 for a row that is out of bounds."""
-    indices = cast(c, indices, DstT="int64")
-    below = compute(c, "Less", indices, Value.of_elements(list(shape), "int64"))
-    inside = compute(c, "LogicalAnd", with_number(c, "GreaterEqual", indices, 0), below)
-    places = row_major(c, indices, shape)
-    return select_v2(c, reduce(c, inside, "all", [1]), places, c.scalar(-1, "int64"))
-
-
-@converter("Where")
-def where(c: Context, x: Value) -> Value:
-    return c.apply(op.nonzero, x, node=c.node)
-
-
-@converter("Unique", ranks={0: 1})
-def unique(c: Context, x: Value, *, out_idx: str = "int32") -> list[Value]:
-    return c.apply(op.unique, x, out_idx, node=c.node)
-
-
-def positions(c: Context, mask: Value) -> Value:
-    """Where a vector is true."""
-    found = where(c, mask)
-    return c.reshape(found, found.shape[:1])
-
-
-def iota(c: Context, count: Dim) -> Value:
-    return c.apply(op.iota, count)
-
-
-def flatten(c: Context, x: Value, axes: int) -> Value:
-    """The first `axes` axes as one."""
-    return c.reshape(x, [c.name_size(product(x.shape[:axes])), *x.shape[axes:]])
-
-
-def rows_for(c: Context, data: Value, labels: Value) -> tuple[Value, Value]:
-    """`data` with a row for each label, and the labels, whose shape starts its own, flat."""
-    expect(data.rank >= labels.rank, "the data has fewer axes than its indices")
-    data = c.with_shape(data, [*labels.shape, *data.shape[labels.rank :]], "the data")
-    return flatten(c, data, labels.rank), flatten(c, labels, labels.rank)
+converter("Unique", ranks={0: 1})(unique)
 
 
 @converter("ListDiff")
@@ -144,11 +94,4 @@ def dynamic_stitch(c: Context, *operands: Value) -> Value:
     return whole
 
 
-@converter("OneHot", sizes=[1], moves=EVERY)
-def one_hot(
-    c: Context, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = -1
-) -> Value:
-    shape = c.new_shape([*indices.shape, c.size(depth)])
-    order = list(range(indices.rank))
-    order.insert(c.axis(axis, indices.rank + 1), indices.rank)
-    return permute(c, c.apply(op.one_hot, indices, shape[-1], on, off), order)
+converter("OneHot", sizes=[1], moves=EVERY)(one_hot)

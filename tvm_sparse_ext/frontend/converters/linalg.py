@@ -1,43 +1,15 @@
 """Matrix products and diagonals."""
 
-from tvm import relax
-
 from ... import op
-from ...ir.scalars import all_of, any_of, describe, equal, maximum, select, static
+from ...ir.scalars import all_of, any_of, describe, equal, maximum, select
 from ...op.diagonal import band_ends
-from ...op.operands import best_known, expect
+from ...op.operands import expect
 from ..context import Context
+from ..library.arithmetic import cast, compute, select_v2
+from ..library.reductions import matrix_product
+from ..library.shapes import iota
 from ..registry import EVERY, converter
 from ..values import Value
-from .elementwise import cast, compute, select_v2
-from .gather import iota
-from .shapes import permute
-
-
-def matrix_product(c: Context, x: Value, y: Value, flip_x: bool, flip_y: bool) -> Value:
-    expect(x.rank >= 2 and y.rank >= 2, "the operands must have rank 2 or more")
-    expect(x.dtype == y.dtype, "the operands must have one dtype")
-    if x.dtype in ("float16", "bfloat16"):  # the sums are float32, as in TensorFlow
-        wide = matrix_product(
-            c, cast(c, x, DstT="float32"), cast(c, y, DstT="float32"), flip_x, flip_y
-        )
-        return cast(c, wide, DstT=x.dtype)
-    x, y = (
-        permute(c, m, [*range(m.rank - 2), m.rank - 1, m.rank - 2]) if flip else m
-        for m, flip in ((x, flip_x), (y, flip_y))
-    )
-    depth = best_known(x.shape[-1], y.shape[-2])
-    x = c.with_shape(x, [*x.shape[:-1], depth], "the left operand")
-    y = c.with_shape(y, [*y.shape[:-2], depth, y.shape[-1]], "the right operand")
-    batch = c.common_shape(x.shape[:-2], y.shape[:-2])
-    x, y = (c.stretch(m, [*batch, *m.shape[-2:]]) for m in (x, y))
-    zero, shape = c.scalar(0, x.dtype), [*batch, x.shape[-2], y.shape[-1]]
-    if static(depth) == 0:
-        return c.broadcast_to(zero, shape)
-    result = c.apply(op.matmul, x, y)
-    if static(depth) is None:  # TVM's leaves its result uninitialised at a depth of zero
-        return c.apply(relax.op.where, Value.of_elements(depth > 0, "bool"), result, zero)
-    return result
 
 
 @converter("MatMul", ignores=["grad_a", "grad_b"], ranks={0: 2, 1: 2})

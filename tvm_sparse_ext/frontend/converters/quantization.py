@@ -6,9 +6,9 @@ import numpy as np
 from tvm import relax
 
 from ..context import Context
+from ..library.arithmetic import cast, compute, divide, select_v2
 from ..registry import converter
 from ..values import Value
-from .elementwise import cast, compute, divide, select_v2
 
 
 @converter("TFLiteDequantize")

@@ -1,28 +1,11 @@
 """Reductions along axes, and softmax."""
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
-
-import numpy as np
-from tvm import tirx
-
-from ... import op
-from ...ir.scalars import Dim, as_expr, maximum, minimum, product, static
 from ...op.operands import expect
 from ..context import Context
+from ..library.arithmetic import cast, compute, with_number
+from ..library.reductions import log_softmax, reduce, softmax
 from ..registry import converter
-from ..values import Value, object_array
-from .elementwise import cast, compute, reciprocal, with_number
-
-_ON_HOST: dict[str, Callable[..., Dim]] = {
-    "sum": operator.add,
-    "prod": operator.mul,
-    "max": maximum,
-    "min": minimum,
-    "all": tirx.all,
-    "any": tirx.any,
-}
+from ..values import Value
 
 
 @converter("Sum", "Mean", "Prod", "Max", "Min", "All", "Any", folds=True)
@@ -32,42 +15,10 @@ def reduction(c: Context, x: Value, axes: Value, *, keep_dims: bool = False) -> 
     return reduce(c, x, c.op.lower(), along, keep_dims)
 
 
-def reduce(c: Context, x: Value, combiner: str, axes: Sequence[int], keep: bool = False) -> Value:
-    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    count = static(c.simplify(product(x.shape[axis] for axis in axes)))
-    if combiner in _ON_HOST and x.fits_on_host and count and c.on_host(x):
-        rows = np.moveaxis(c.numbers(x), axes, range(len(axes))).reshape(count, -1).T.tolist()
-        totals = [functools.reduce(_ON_HOST[combiner], map(as_expr, row)) for row in rows]
-        result = Value.of_elements(
-            object_array(list(map(c.simplify, totals))).reshape(kept), x.dtype
-        )
-    elif count == 1:
-        result = c.reshape(x, kept)
-    else:
-        result = c.apply(op.reduce, x, combiner=combiner, axes=axes)
-    if keep:
-        return c.reshape(result, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
-    return result
+converter("Softmax")(softmax)
 
 
-def _exponentials(c: Context, x: Value) -> tuple[Value, Value, Value]:
-    """The logits less the largest of their row, their exponentials, and each row's sum of those."""
-    expect(x.rank > 0, "the logits must not be a scalar")
-    shifted = compute(c, "Sub", x, reduce(c, x, "max", [x.rank - 1], keep=True))
-    powers = compute(c, "Exp", shifted)
-    return shifted, powers, reduce(c, powers, "sum", [x.rank - 1], keep=True)
-
-
-@converter("Softmax")
-def softmax(c: Context, x: Value) -> Value:
-    _, powers, total = _exponentials(c, x)
-    return compute(c, "Mul", powers, reciprocal(c, total))
-
-
-@converter("LogSoftmax")
-def log_softmax(c: Context, x: Value) -> Value:
-    shifted, _, total = _exponentials(c, x)
-    return compute(c, "Sub", shifted, compute(c, "Log", total))
+converter("LogSoftmax")(log_softmax)
 
 
 @converter(

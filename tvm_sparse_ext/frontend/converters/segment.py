@@ -1,40 +1,33 @@
 """Segment reductions."""
 
 import re
-from collections.abc import Sequence
 
 from ... import op
-from ...ir.scalars import Dim, any_of, equal, product, static
+from ...ir.scalars import product, static
 from ...op.operands import expect
 from ..context import Context
-from ..registry import converter
-from ..values import Value
-from .elementwise import cast, compute, select_v2, with_number
-from .gather import (
-    flatten,
-    iota,
+from ..library.arithmetic import cast
+from ..library.indexing import (
+    bincount,
+    flat_positions,
     one_hot,
     positions_or_none,
-    row_major,
-    rows_for,
+    require_counts,
+    scatter,
+    segment_count,
     skips_bad_indices,
     unique,
 )
-from .reduction import reduce
+from ..library.reductions import reduce
+from ..library.shapes import flatten, iota, rows_for
+from ..registry import converter
+from ..values import Value
 
 _FEW_COLUMNS = range(1, 9)  # comparing each bin with so few is faster than scattering
 
 
 def _combiner(c: Context) -> str:
     return re.split("Segment|WithNum", c.op)[1].lower()
-
-
-def segment_count(c: Context, ids: Value) -> Dim:
-    def count() -> Dim:
-        [segments] = c.sizes(c.apply(op.segment_count, ids, node=c.node))
-        return c.name_size(segments)
-
-    return c.shared(("segments", ids), count) if ids.covered_rows is None else ids.covered_rows
 
 
 @converter("SegmentSum", "SegmentMean", "SegmentProd", "SegmentMax", "SegmentMin", ranks={1: 1})
@@ -60,23 +53,10 @@ def sparse_segment(
     return c.apply(op.segment_reduce, data, ids, count, indices, combiner=_combiner(c), node=c.node)
 
 
-def scatter(
-    c: Context, data: Value, ids: Value, count: Dim, combiner: str = "sum", order: str = "valid"
-) -> Value:
-    """Combines the rows of `data` by ids that come in any order."""
-    return c.apply(op.segment_reduce, data, ids, count, combiner=combiner, order=order, node=c.node)
-
-
 @converter(*(f"UnsortedSegment{name}" for name in ("Sum", "Prod", "Max", "Min")), sizes=[2])
 def unsorted_segment(c: Context, data: Value, ids: Value, segments: Value) -> Value:
     data, ids = rows_for(c, data, cast(c, ids, DstT="int32") if ids.dtype == "int16" else ids)
     return scatter(c, data, ids, c.new_shape([c.size(segments)])[0], _combiner(c), "any")
-
-
-def flat_positions(c: Context, indices: Value, shape: Sequence[Dim]) -> Value:
-    """The row-major position of each index, after checking its bounds."""
-    indices = c.with_shape(indices, [indices.shape[0], len(shape)], "the indices")
-    return row_major(c, c.apply(op.in_bounds, indices, list(shape), node=c.node), shape)
 
 
 @converter("ScatterNd", sizes=[2])
@@ -110,39 +90,6 @@ def unique_with_counts(c: Context, x: Value, *, out_idx: str = "int32") -> list[
     return [values, numbers, scatter(c, ones, numbers, values.shape[0])]
 
 
-def _require_counts(c: Context, values: Value) -> None:
-    c.require_all(with_number(c, "GreaterEqual", values, 0), "the values must not be negative")
-
-
-def bincount(
-    c: Context,
-    values: Value,
-    rows: Value | None,
-    row_count: Sequence[Dim],
-    size: Value,
-    weights: Value,
-    binary: bool,
-) -> Value:
-    """Counts `values` below `size`, in one histogram or in one for each of `rows`."""
-    shape = c.new_shape([*row_count, c.size(size)])
-    _require_counts(c, values)
-    values, bins = cast(c, values, DstT="int64"), Value.of_elements(shape[-1], "int64")
-    places = values if rows is None else compute(c, "AddV2", compute(c, "Mul", rows, bins), values)
-    places = select_v2(c, compute(c, "Less", values, bins), places, c.scalar(-1, "int64"))
-    one, given = c.scalar(1, weights.dtype), weights.size
-    if binary or static(given) == 0:
-        addends = c.broadcast_to(one, values.shape)
-    else:
-        fits = any_of(equal(given, 0), equal(given, values.size))
-        c.require(fits, ["there are ", given, " weights for ", values.size, " values"])
-        addends = c.apply(
-            op.pick, flatten(c, weights, weights.rank), iota(c, c.name_size(values.size)), one
-        )
-    addends, places = (flatten(c, x, x.rank) for x in (addends, places))
-    counts = scatter(c, addends, places, c.name_size(product(shape)), order="any")
-    return c.reshape(compute(c, "Minimum", counts, one) if binary else counts, shape)
-
-
 @converter("Bincount", "DenseBincount", sizes=[1])
 def dense_bincount(
     c: Context, x: Value, size: Value, weights: Value, *, binary_output: bool = False
@@ -151,7 +98,7 @@ def dense_bincount(
     if c.op == "Bincount" or x.rank < 2:
         return bincount(c, x, None, [], size, weights, binary_output)
     if (static(x.shape[1]) or 0) in _FEW_COLUMNS and (binary_output or static(weights.size) == 0):
-        _require_counts(c, x)
+        require_counts(c, x)
         hot = one_hot(c, x, size, *(c.scalar(n, weights.dtype) for n in (1, 0)))
         return reduce(c, hot, "max" if binary_output else "sum", [1])
     rows = c.reshape(iota(c, x.shape[0]), [x.shape[0], 1])

@@ -9,38 +9,13 @@ from ...ir.scalars import all_of, as_expr, is_float, product, select
 from ...ir.workarounds import divisor
 from ...op.operands import expect
 from ..context import Context
+from ..library.arithmetic import cast, compute, select_v2, with_number
+from ..library.indexing import gather
+from ..library.ranges import arithmetic, range_lengths
+from ..library.reductions import reduce
+from ..library.shapes import iota
 from ..registry import converter
 from ..values import HOST_SIZE, Value
-from .elementwise import cast, compute, divide, select_v2, with_number
-from .gather import gather, iota
-from .reduction import reduce
-
-
-def range_lengths(c: Context, start: Value, limit: Value, delta: Value) -> Value:
-    """The length of a range, as int64. One that points away from its limit is empty."""
-    c.require_all(with_number(c, "NotEqual", delta, 0), "the step must not be zero")
-    if is_float(start.dtype):
-        steps = compute(c, "Ceil", divide(c, compute(c, "Sub", limit, start), delta))
-        c.require_all(with_number(c, "Less", steps, 2**31), "the range is too long")
-        return cast(c, with_number(c, "Maximum", steps, 0), DstT="int64")
-    start, limit, delta = (cast(c, x, DstT="int64") for x in (start, limit, delta))
-    rounded_up = c.apply(
-        op.elementwise,
-        *c.broadcast(compute(c, "Sub", start, limit), delta),
-        function="floor_divide",
-    )
-    return with_number(c, "Maximum", compute(c, "Neg", rounded_up), 0)
-
-
-def arithmetic(c: Context, start: Value, delta: Value, steps: Value) -> Value:
-    steps = cast(c, steps, DstT=start.dtype)
-    if not (delta.is_constant and np.all(delta.elements == 1)):
-        steps = compute(c, "Mul", steps, delta)
-    return (
-        steps
-        if start.is_constant and not np.any(start.elements)
-        else compute(c, "AddV2", start, steps)
-    )
 
 
 @converter("Range", sizes=[0, 1, 2], folds=True)

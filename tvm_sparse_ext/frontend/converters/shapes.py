@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import relax
 
 from ... import op
 from ...ir.scalars import (
@@ -20,8 +19,9 @@ from ...ir.scalars import (
 )
 from ...ir.workarounds import divisor
 from ...op.checks import equal_shapes, valid_shape
-from ...op.operands import best_known, expect
+from ...op.operands import expect
 from ..context import Context
+from ..library.shapes import concatenate, fill, insert_axis, pack, permute
 from ..registry import EVERY, converter
 from ..values import Value
 
@@ -96,11 +96,7 @@ def _missing_size(c: Context, shape: Sequence[Dim], given: Sequence[Dim]) -> Dim
 @converter("ExpandDims", folds=True, moves=EVERY)
 def expand_dims(c: Context, x: Value, axis: Value) -> Value:
     c.on_host(x)
-    return _insert_axis(c, x, c.axis(axis, x.rank + 1))
-
-
-def _insert_axis(c: Context, x: Value, axis: int) -> Value:
-    return c.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]])
+    return insert_axis(c, x, c.axis(axis, x.rank + 1))
 
 
 @converter("Squeeze", folds=True, moves=EVERY)
@@ -119,15 +115,6 @@ def transpose(c: Context, x: Value, perm: Value) -> Value:
     return permute(c, x, [c.axis(axis, x.rank) for axis in c.integers(perm, "a permutation")])
 
 
-def permute(c: Context, x: Value, axes: Sequence[int]) -> Value:
-    expect(sorted(axes) == list(range(x.rank)), f"{axes} is not a permutation of {x.rank} axes")
-    if list(axes) == sorted(axes):
-        return x
-    if arrays := c.to_copy(x):
-        return Value.of_elements(arrays[0].transpose(axes), x.dtype)
-    return c.apply(relax.op.permute_dims, x, list(axes))
-
-
 @converter("ConcatV2", folds=True, moves=EVERY)
 def concat_v2(c: Context, *operands: Value) -> Value:
     return concatenate(c, operands[:-1], c.axis(operands[-1], operands[0].rank))
@@ -138,33 +125,10 @@ def concat(c: Context, axis: Value, *values: Value) -> Value:
     return concat_v2(c, *values, axis)
 
 
-def concatenate(c: Context, values: Sequence[Value], axis: int) -> Value:
-    expect(len({(x.rank, x.dtype) for x in values}) == 1, "the operands differ in rank or dtype")
-    common = [best_known(*sizes) for sizes in zip(*(x.shape for x in values), strict=True)]
-    values = [
-        c.with_shape(x, [*common[:axis], x.shape[axis], *common[axis + 1 :]], "each operand")
-        for x in values
-    ]
-    values = [x for x in values if static(x.shape[axis]) != 0] or values[:1]
-    if len(values) == 1:
-        return values[0]
-    if arrays := c.to_copy(*values):
-        return Value.of_elements(np.concatenate(arrays, axis), values[0].dtype)
-    return c.apply(relax.op.concat, values, axis)
+converter("Pack", folds=True, moves=EVERY)(pack)
 
 
-@converter("Pack", folds=True, moves=EVERY)
-def pack(c: Context, *values: Value, axis: int = 0) -> Value:
-    c.on_host(*values)
-    axis = c.axis(axis, values[0].rank + 1)
-    expect(len({x.rank for x in values}) == 1, "the operands differ in rank")
-    return concatenate(c, [_insert_axis(c, x, axis) for x in values], axis)
-
-
-@converter("Fill", sizes=[0], folds=True, moves=EVERY)
-def fill(c: Context, shape: Value, value: Value) -> Value:
-    expect(value.rank == 0, "the value must be a scalar")
-    return c.broadcast_to(value, c.new_shape(c.sizes(shape)))
+converter("Fill", sizes=[0], folds=True, moves=EVERY)(fill)
 
 
 @converter("OnesLike", keeps_shape=True)

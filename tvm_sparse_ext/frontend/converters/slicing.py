@@ -7,24 +7,9 @@ from ...ir.scalars import Dim, all_of, as_expr, clamp, describe, equal, maximum,
 from ...op.checks import valid_shape
 from ...op.operands import expect
 from ..context import Context
+from ..library.shapes import window
 from ..registry import EVERY, converter
 from ..values import Value
-
-
-def window(
-    c: Context, x: Value, begin: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int] = ()
-) -> Value:
-    """The window must be known to lie inside `x`."""
-    strides = strides or [1] * x.rank
-    begin, sizes = [c.simplify(b) for b in begin], [c.name_size(size) for size in sizes]
-    if c.same_shape(sizes, x.shape) and all(stride == 1 for stride in strides):
-        return x
-    if all(isinstance(number, int) for number in [*begin, *sizes]) and (arrays := c.on_host(x)):
-        starts = [slice(start, None, stride) for start, stride in zip(begin, strides, strict=True)]
-        part = Value.of_elements(arrays[0][tuple(starts)][tuple(map(slice, sizes))], x.dtype)
-        if c.to_copy(part):
-            return part
-    return c.apply(op.window, x, begin, sizes, strides)
 
 
 @converter("Slice", sizes=[1, 2], folds=True, moves=EVERY)

@@ -1,20 +1,12 @@
 """Operators on sparse tensors."""
 
-from typing import Any
-
 from ... import op
 from ...ir.scalars import as_expr, describe, equal, product, static
-from ...op.operands import expect
 from ...op.reshape import countable
 from ..context import Context
+from ..library.sparse import shape_operand, sparse_fill_empty_rows
 from ..registry import EVERY, SECOND, converter
 from ..values import Value
-
-
-def shape_operand(c: Context, shape: Value, dtype: str = "int64") -> Any:
-    """The sizes on the host, or the tensor itself when even their number is open."""
-    expect(shape.rank == 1 and shape.dtype == dtype, f"a shape must be a vector of {dtype}")
-    return c.sizes(shape) if shape.fits_on_host else shape
 
 
 @converter("SparseReshape", sizes=[1, 2], ranks={0: 2, 1: 1, 2: 1})
@@ -42,20 +34,9 @@ def sparse_reshape(c: Context, indices: Value, shape: Value, new_shape: Value) -
     return [new_indices, resolved or computed]
 
 
-@converter("SparseFillEmptyRows", sizes=[2], ranks={0: 2, 1: 1, 2: 1, 3: 0}, moves=SECOND)
-def sparse_fill_empty_rows(
-    c: Context, indices: Value, values: Value, shape: Value, default: Value
-) -> list[Value]:
-    sizes = shape_operand(c, shape)
-    if isinstance(sizes, list) and sizes:
-        sizes[:1] = c.new_shape(sizes[:1])
-    filled, new_values, empty, reverse_map = c.apply(
-        op.sparse_fill_empty_rows, indices, values, sizes, default, node=c.node
-    )
-    # Ids and their weights are filled apart, and must still be known to be as many.
-    filled = c.shared(("filled", indices, shape), lambda: filled)
-    filled.covered_rows = empty.shape[0]
-    return [filled, c.relabel(new_values, filled.shape[:1]), empty, reverse_map]
+converter("SparseFillEmptyRows", sizes=[2], ranks={0: 2, 1: 1, 2: 1, 3: 0}, moves=SECOND)(
+    sparse_fill_empty_rows
+)
 
 
 @converter("SparseToDense", sizes=[1], ranks={1: 1, 3: 0}, moves=EVERY)

@@ -5,13 +5,12 @@ from ...ir.scalars import all_of, any_of, as_expr, describe, equal, is_float, pr
 from ...op.checks import equal_shapes
 from ...op.operands import expect
 from ..context import Context
+from ..library.arithmetic import cast, compute, divide, select_v2, with_number
+from ..library.indexing import bincount, flat_positions, gather, positions, scatter, segment_count
+from ..library.shapes import column, flatten, permute, vector
+from ..library.sparse import SPARSE_RANKS, reorder, require_in_bounds, sparse
 from ..registry import converter
 from ..values import Value
-from .elementwise import cast, compute, divide, select_v2, with_number
-from .gather import flatten, gather, positions
-from .segment import bincount, flat_positions, scatter, segment_count
-from .shapes import permute
-from .sparse_structure import SPARSE_RANKS, column, reorder, require_in_bounds, sparse, vector
 
 
 @converter("SparseTensorDenseMatMul", sizes=[2], ranks={**SPARSE_RANKS, 3: 2})

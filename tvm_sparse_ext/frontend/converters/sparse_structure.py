@@ -2,10 +2,8 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ... import op
-from ...errors import UnsupportedOpError
 from ...ir.scalars import (
     Dim,
     all_of,
@@ -16,65 +14,15 @@ from ...ir.scalars import (
     equal,
     minimum,
     product,
-    static,
 )
-from ...op.operands import expect
-from ...op.reshape import countable
 from ..context import Context
+from ..library.arithmetic import compute
+from ..library.indexing import positions
+from ..library.reductions import reduce
+from ..library.shapes import column, concatenate, vector
+from ..library.sparse import SPARSE_RANKS, Sparse, reorder, require_in_bounds, sparse, take
 from ..registry import SECOND, converter
 from ..values import Value
-from .elementwise import compute
-from .gather import gather, positions
-from .reduction import reduce
-from .shapes import concatenate
-from .slicing import window
-
-SPARSE_RANKS = {0: 2, 1: 1, 2: 1}
-
-
-class Sparse(NamedTuple):
-    indices: Value
-    values: Value
-    shape: list[Dim]
-
-    def outputs(self) -> list[Value]:
-        return [self.indices, self.values, vector(self.shape)]
-
-
-def vector(sizes: Sequence[Dim]) -> Value:
-    return Value.of_elements(list(sizes), "int64")
-
-
-def sparse(c: Context, indices: Value, values: Value, shape: Value) -> Sparse:
-    """The three operands of a sparse tensor, checked to belong together."""
-    expect(
-        [x.rank for x in (indices, values, shape)] == [2, 1, 1],
-        "a sparse tensor needs a matrix and two vectors",
-    )
-    rank = static(shape.shape[0]) or static(indices.shape[1])
-    if rank is None:
-        raise UnsupportedOpError("on a sparse tensor whose rank is not static")
-    shape = c.with_shape(shape, [rank], "the dense shape")
-    c.require(*countable(c.sizes(shape)))
-    c.note_sizes(c.sizes(shape))
-    indices = c.with_shape(indices, [indices.shape[0], rank], "the indices")
-    return Sparse(indices, c.with_shape(values, indices.shape[:1], "the values"), c.sizes(shape))
-
-
-def require_in_bounds(c: Context, x: Sparse) -> None:
-    c.tokens.append(c.tensor(c.apply(op.in_bounds, x.indices, x.shape, node=c.node)))
-
-
-def column(c: Context, indices: Value, axis: int) -> Value:
-    return c.reshape(window(c, indices, [0, axis], [indices.shape[0], 1]), indices.shape[:1])
-
-
-def take(c: Context, x: Sparse, entries: Value) -> Sparse:
-    return Sparse(gather(c, x.indices, entries), gather(c, x.values, entries), x.shape)
-
-
-def reorder(c: Context, x: Sparse) -> Sparse:
-    return take(c, x, c.apply(op.sort_order, x.indices))
 
 
 @converter("SparseReorder", sizes=[2], ranks=SPARSE_RANKS, moves=SECOND)

@@ -10,15 +10,13 @@ from ... import op
 from ...errors import InvalidModelError, UnsupportedOpError
 from ...ir.scalars import as_expr, equal, is_integer
 from ...op.operands import expect
-from ...op.strings import build_index, constant_fingerprints
 from ..context import Context
+from ..library.ragged import rows_of_lengths
+from ..library.shapes import flatten, iota, pack, window
+from ..library.tables import indexed
 from ..registry import converter
-from ..string_values import as_spans, constant_spans, from_spans, together
+from ..string_values import as_spans, from_spans, together
 from ..values import Value
-from .gather import flatten, iota
-from .ragged import rows_of_lengths
-from .shapes import pack
-from .slicing import window
 
 
 @converter("StringToHashBucketFast", strings=True, keeps_shape=True)
@@ -75,17 +73,6 @@ def sparse_cross(
 
 def _as_feature(c: Context, x: Value) -> Value:
     return c.apply(op.fingerprint, *as_spans(c, x)) if x.dtype == "string" else x
-
-
-def indexed(keys: np.ndarray) -> tuple[np.ndarray, list[Value]]:
-    """The order that a table keeps these distinct keys in, and that table, for `find_keys`."""
-    if keys.dtype != object:
-        order, starts = build_index(keys.astype("int64"))
-        return order, [Value.of_array(starts), Value.of_array(keys[order].astype("int64"))]
-    data, spans = (np.asarray(x.elements) for x in constant_spans(keys))
-    hashes = constant_fingerprints(data, spans)
-    order, starts = build_index(hashes)
-    return order, [Value.of_array(x) for x in (starts, hashes[order], data, spans[order])]
 
 
 @dataclass(eq=False)

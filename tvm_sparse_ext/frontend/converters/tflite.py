@@ -9,12 +9,11 @@ from ...errors import UnsupportedOpError
 from ...ir.scalars import product, static
 from ...ir.values import fields, known_shape
 from ..context import Context
+from ..library.arithmetic import compute
+from ..library.indexing import flat_positions, gather, scatter
+from ..library.shapes import window
 from ..registry import converter
 from ..values import Value
-from .elementwise import compute
-from .gather import gather
-from .segment import flat_positions, scatter
-from .slicing import window
 
 
 @converter("TFLiteEmbeddingLookupSparse", sizes=[2])

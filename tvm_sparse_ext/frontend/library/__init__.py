@@ -1,0 +1,1 @@
+"""What converters are built from. No converter imports another."""
