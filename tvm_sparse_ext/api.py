@@ -43,12 +43,12 @@ def compile(
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:
     options = {key: value for key, value in options.items() if value is not None}
-    allowed = {"signature", "tags", "shape", "inputs", "outputs"}
+    allowed = {"signature", "tags", "shape", "inputs", "outputs", "step_limit"}
     importer: Callable[..., tvm.IRModule] = from_tensorflow
     if isinstance(source, tvm.IRModule):
         importer, allowed = lambda mod: mod, set()
     elif is_tflite_source(source):
-        importer, allowed = from_tflite, {"signature", "shape"}
+        importer, allowed = from_tflite, {"signature", "shape", "step_limit"}
     if extra := sorted(options.keys() - allowed):
         raise InvalidModelError(f"the option {extra[0]!r} does not apply to this kind of model")
     return importer(source, **options)

@@ -12,6 +12,7 @@ from ..ir.relax_workarounds import GET_ITEM, function_scope
 from ..ir.scalars import Expr, const, dtype_of, is_float
 from ..ir.values import constant_array, is_constant
 from ..op.checks import AFTER
+from ..op.loops import LOOP
 from ..op.traits import Trait, has_trait
 from .program.writer import WEIGHT
 
@@ -110,6 +111,13 @@ def _with_own_results(main: relax.Function) -> relax.Function:
             else:
                 return made if isinstance(made, relax.Tuple) else value
 
+    def is_chosen(source: Expr) -> bool:
+        """Whether a branch or a loop gives it, which may pass on any tensor."""
+        made = values.get(source, source)
+        if isinstance(made, relax.TupleGetItem):
+            made = values.get(owner(made.tuple_value))
+        return isinstance(made, relax.If) or LOOP.matches(made)
+
     bb, result, taken = relax.BlockBuilder(), main.body.body, set(main.params)
     with function_scope(bb, "copies", []):
         is_tuple = isinstance(result.ty, tvm.ir.TupleType)
@@ -121,7 +129,7 @@ def _with_own_results(main: relax.Function) -> relax.Function:
         owned, copied = [], False
         for member in members:
             source = owner(member)
-            if source in taken or is_constant(source) or isinstance(values.get(source), relax.If):
+            if source in taken or is_constant(source) or is_chosen(source):
                 member, copied = bb.emit(op.copy(member)), True
             owned.append(member)
             taken.add(source)

@@ -15,6 +15,7 @@ from .targets import host_target
 from .whole_program import WholeProgram
 
 NAME = op.PIPELINE
+_LEFT_TO_PROGRAMS = ["relax.sparse.loop", "relax.sparse.write_rows"]
 
 
 def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transform.Pass:
@@ -53,7 +54,8 @@ def optimize(target: Target | None = None) -> tvm.transform.Pass:
 @tvm.transform.module_pass(opt_level=0, name="Legalize")
 def _legalize(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     # A reshape stays a view, and `after` a barrier that keeps checks alive and in order.
-    kept = ["relax.reshape", "relax.sparse.after"]
+    # A native program runs loops and their writes itself.
+    kept = ["relax.reshape", "relax.sparse.after", *_LEFT_TO_PROGRAMS]
     passes = [
         stock.LegalizeOps({"relax.concat": _concat}, [*kept, "relax.sparse.check_sizes"]),
         in_one_block([transform.ForwardAliases(), transform.MergeChecks()], "tvm_sparse.tidy"),
@@ -91,6 +93,7 @@ def lower_calls(
 ) -> tvm.transform.Pass:
     """The phase from calls of kernels to what the VM runs."""
     passes = [
+        stock.LegalizeOps(skip_ops=["relax.reshape", "relax.sparse.after"]),
         stock.ToNonDataflow(),
         stock.RemovePurityChecking(),
         transform.FlushDenormals(),

@@ -1,13 +1,40 @@
 """What the converters' declarations say about a whole graph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+import numpy as np
 
 from ..errors import UnsupportedOpError
-from .graph import Node
+from .graph import Node, Subgraph, origin, with_nested
 from .registry import CONVERTERS
 
 _NAMED_NODES = 3
 _LONGEST_SETTING = 40
+_LONGEST_STRIDE = 64
+
+
+def is_total(subgraph: Subgraph) -> bool:
+    """Whether nothing in it can fail or take long, so that it may run where it need not."""
+    return all(
+        node.op == "Parameter" or (node.op in CONVERTERS and CONVERTERS[node.op].total)
+        for node in with_nested(subgraph.roots)
+    )
+
+
+def strides(body: Subgraph) -> dict[int, int]:
+    """The variables of a loop that only count, with what each round adds. 0 is for any variable
+    that stays as it is."""
+    found = {}
+    for place, (own, result) in enumerate(zip(body.parameters, body.results, strict=True)):
+        node = origin(result).node
+        terms = [origin(tensor).node for tensor in node.inputs]
+        if node is own:
+            found[place] = 0
+        elif node.op in ("Add", "AddV2") and len(terms) == 2 and terms[0] is own:
+            added = terms[1].attrs["value"]() if terms[1].op == "Const" else np.zeros(0)
+            if added.ndim == 0 and added.dtype.kind == "i" and 0 < abs(added) <= _LONGEST_STRIDE:
+                found[place] = int(added)
+    return found
 
 
 def used_as_sizes(order: list[Node]) -> set[Node]:
@@ -49,10 +76,10 @@ def require_known(node: Node) -> None:
         raise UnsupportedOpError(f"with {', '.join(settings)}")
 
 
-def refuse_unsupported(unsupported: Mapping[str, list[str]]) -> None:
+def refuse_unsupported(unsupported: Mapping[str, Collection[str]]) -> None:
     lines = []
     for what, names in sorted(unsupported.items()):
-        shown = list(map(repr, names[:_NAMED_NODES]))
+        shown = list(map(repr, list(names)[:_NAMED_NODES]))
         if len(names) > _NAMED_NODES:
             shown.append("...")
         lines.append(f"\n  {repr(what)[1:-1]} ({len(names)}x): {', '.join(shown)}")

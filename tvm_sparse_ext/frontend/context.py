@@ -29,25 +29,29 @@ from ..ir.scalars import (
 )
 from ..ir.values import constant, known_shape, read_sizes, shape_expr, shape_of, tensor_type
 from ..ir.workarounds import signed, unsigned_where
-from ..limits import FoldingBudget
+from ..limits import DEFAULT_STEP_LIMIT, FoldingBudget
 from ..op.checks import Requirement, check_requirements, equal_shapes, valid_shape
 from ..op.definition import operator_of
 from ..op.operands import expect
-from .values import Guard, Value, object_array
+from .values import Guard, Kind, Value, object_array
 
 _LARGEST_SIZE = 2**60
 
 
 class Context:
-    def __init__(self, bb: relax.BlockBuilder) -> None:
+    def __init__(self, bb: relax.BlockBuilder, step_limit: int = DEFAULT_STEP_LIMIT) -> None:
         self.bb = bb
+        #: The most rounds that a loop may take.
+        self.step_limit = step_limit
         #: The operator of the node being converted, and how errors name that node.
         self.op = ""
         self.node = ""
         #: Whether that node's result is used as a size.
         self.wanted_on_host = False
-        #: For an assertion, when it applies; for a merge, when it takes its first input.
+        #: When an assertion applies, in a branch that is converted as if it were always taken.
         self.guard: Guard = ()
+        #: Whether the code may not run at all, and the number of loops that it lies in.
+        self.is_conditional, self.loop_depth = False, 0
         #: Checks that must run although no output needs them.
         self.tokens: list[Expr] = []
         self.folding = FoldingBudget()
@@ -64,6 +68,7 @@ class Context:
         """What is emitted or learnt inside does not hold outside."""
         outside, self._undo, self.tokens = dict(vars(self)), [], []
         self._analyzer, self._int32_values = self._analyzer.clone(), {}
+        self.is_conditional = True
         for name in ("_sizes", "_existing_shapes", "_named_sizes", "_shared"):
             setattr(self, name, getattr(self, name).copy())
         try:
@@ -77,7 +82,9 @@ class Context:
 
     def tensor(self, value: Value) -> Expr:
         if value.expr is None:
-            if value.elements is None or value.dtype == "string" or "complex" in value.dtype:
+            if value.kind is not Kind.TENSOR:
+                raise UnsupportedOpError(f"on {value.kind.value}")
+            if value.elements is None or "complex" in value.dtype:
                 raise UnsupportedOpError(f"on {value.dtype} values")
             self._undo.append((value, None, value.elements))
             if not value.elements.size and value.shape[0]:  # TVM cannot load such a constant
@@ -149,8 +156,9 @@ class Context:
                     self._int32_values.setdefault(item, self.node)
         return elements
 
-    def require_int32_fit(self) -> None:
-        """Checks all those at once and last, since a check in between would split fused kernels."""
+    def pending_checks(self) -> list[Expr]:
+        """The tokens that the function or the branch must end with. Those int32 are checked here,
+        at once and last, since a check in between would split fused kernels."""
         requirements = [
             Requirement(fits, [f"{node}: the size ", item, " has overflowed int32"])
             for item, node in self._int32_values.items()
@@ -158,6 +166,7 @@ class Context:
         ]
         if (check := check_requirements(requirements)) is not None:
             self.tokens.append(self.bb.emit(check))
+        return self.tokens
 
     def sizes(self, value: Value) -> list[Dim]:
         expect(
@@ -224,9 +233,12 @@ class Context:
     def is_made_of_sizes(self, value: Dim) -> bool:
         return self._sizes.issuperset(symbols_in([value]))
 
-    def new_size(self, name: str) -> Expr:
-        size = symbol(name)
-        self.note_sizes([size])
+    def known_sizes(self) -> set[Expr]:
+        return set(self._sizes)
+
+    def new_size(self, name: str, most: int = _LARGEST_SIZE) -> Expr:
+        self._sizes.add(size := symbol(name))
+        self._analyzer.update(size, tvm.sym.ConstIntBound(0, most), True)
         return size
 
     def name_size(self, size: Dim) -> Dim:
@@ -262,7 +274,10 @@ class Context:
 
     def require_all(self, conditions: Value, message: str) -> None:
         """`require` for every element of a tensor."""
-        if conditions.elements is None:
+        may_wait = (
+            self.is_conditional and conditions.is_constant and not np.all(conditions.elements)
+        )
+        if conditions.elements is None or may_wait:
             self.tokens.append(
                 self.tensor(self.apply(op.check_all, conditions, f"{self.node}: {message}"))
             )

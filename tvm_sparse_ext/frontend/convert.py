@@ -2,7 +2,8 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
@@ -10,216 +11,209 @@ from tvm import relax
 
 from .. import op
 from ..errors import ON_CONSTANTS, Error, InvalidInputError, InvalidModelError, UnsupportedOpError
-from ..ir.relax_workarounds import as_call, branch_scope, function_scope
-from ..ir.values import tensor_type
-from ..limits import MOST_OUTPUTS
+from ..ir.bindings import without_unused_functions
+from ..ir.relax_workarounds import function_scope
+from ..limits import DEFAULT_STEP_LIMIT, MOST_OUTPUTS, MOST_STEPS
 from ..op.barriers import split_blocks
 from ..runtime.signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
-from .analysis import infer_ranks, refuse_unsupported, require_known, used_as_sizes
-from .branches import SWITCHES, Branches, Conditions, Term, predicate_of
+from .analysis import (
+    infer_ranks,
+    is_total,
+    refuse_unsupported,
+    require_known,
+    strides,
+    used_as_sizes,
+)
 from .context import Context
-from .graph import Graph, Node, Shapes, Tensor, apply_shapes, composites_by_name, in_order
+from .graph import (
+    CASES,
+    Graph,
+    Node,
+    Shapes,
+    Subgraph,
+    Tensor,
+    apply_shapes,
+    composites_by_name,
+    in_order,
+    with_nested,
+)
 from .interface import input_value, parameters_of, specs_of
+from .library.control_flow import Body
+from .pruning import drop_unread
 from .registry import CONVERTERS
-from .squeezes import require_rank, track_squeezes
+from .squeezes import track_squeezes
 from .string_values import joined, on_spans
-from .values import HOST_SIZE, Value
+from .values import HOST_SIZE, Kind, Value
 
 _NAMED_INPUTS = 3  # an error names the inputs that feed its node when they are this few
 _OUTPUT_COUNTS = ("num", "num_split", "num_partitions")
 
 
-def to_relax(graph: Graph, shapes: Shapes | None = None) -> tvm.IRModule:
+def to_relax(
+    graph: Graph, shapes: Shapes | None = None, step_limit: int = DEFAULT_STEP_LIMIT
+) -> tvm.IRModule:
+    if not isinstance(step_limit, int) or not 0 <= step_limit <= MOST_STEPS:
+        raise InvalidModelError(f"step_limit must be a whole number from 0 to {MOST_STEPS}")
     apply_shapes(graph, shapes or {})
+    drop_unread(graph)
     bb = relax.BlockBuilder()
-    _Conversion(graph, bb).run()
-    return bb.get()
+    _write_main(Context(bb, step_limit), graph)
+    return without_unused_functions(bb.get())  # a loop's body may have been tried twice
 
 
-class _Conversion:
-    def __init__(self, graph: Graph, bb: relax.BlockBuilder) -> None:
-        self.graph = graph
-        self.context = Context(bb)
-        self.branches = Branches()
-        self.order = in_order(tensor.node for tensor in graph.outputs.values())
-        infer_ranks(self.order)
-        self.wanted_on_host = used_as_sizes(self.order)
-        self.results: dict[Node, Sequence[Value]] = {}
-        self.sources: dict[Node, frozenset[str]] = {}
-        self.unsupported: dict[str, list[str]] = defaultdict(list)
-        self.refused: set[Node] = set()
-        #: Nodes that may run only if their branch is taken, and wait for the end of it.
-        self.deferred: set[Node] = set()
-        self.inputs = set(graph.inputs.values())
+def _write_main(c: Context, graph: Graph) -> None:
+    order = in_order(tensor.node for tensor in graph.outputs.values())
+    infer_ranks(order)
+    bb, used, scope = c.bb, set(order), _Scope(c, defaultdict(dict))
+    unused = [name for name, node in graph.inputs.items() if node not in used]
+    parameters = parameters_of(c, graph, unused)
+    with function_scope(bb, "main", [x for group in parameters.values() for x in group]):
+        for name, node in graph.inputs.items():
+            if name in parameters:
+                scope.feed(node, input_value(c, name, parameters[name]), frozenset([name]))
+            elif name not in unused:
+                scope.refuse(node, f"an input of type {node.attrs['dtype']}")
+        scope.convert(order)
+        refuse_unsupported(scope.unsupported)
+        outputs = {
+            name: _output(scope, name, graph.outputs[name]) for name in sorted(graph.outputs)
+        }
+        first, *others = (x for group in outputs.values() for x in group)
+        if tokens := c.pending_checks():
+            first = bb.emit(op.after(first, *tokens))
+        main = bb.emit_func_output(bb.emit([first, *others] if others else first))
+    squeezable = {name: scope.value(graph.outputs[name]).squeezable for name in outputs}
+    signature = Signature(
+        specs_of(parameters),
+        specs_of(outputs),
+        (*graph.composites, *composites_by_name(graph)),
+        tuple(unused),
+        graph.signature_name,
+        {name: axes for name, axes in squeezable.items() if axes},
+    )
+    bb.update_func(main, split_blocks(bb.get()[main]).with_attr(ATTRIBUTE, signature.to_json()))
+
+
+def _output(scope: "_Scope", name: str, tensor: Tensor) -> list[relax.Expr]:
+    try:
+        value = scope.value(tensor)
+        parts = joined(scope.context, value) if value.dtype == "string" else [value]
+        return list(map(scope.context.tensor, parts))
+    except UnsupportedOpError as error:
+        raise UnsupportedOpError(f"cannot compile output {name!r}: no support {error}") from None
+
+
+class _RefusedInside(Error):
+    """A subgraph has nodes that have been noted as unsupported."""
+
+
+class _Scope:
+    """Converts the nodes of the graph, or those of one use of a subgraph."""
+
+    def __init__(
+        self, context: Context, unsupported: dict[str, dict[str, None]], is_nested: bool = False
+    ) -> None:
+        self.context = context
+        #: The names of the nodes that cannot be converted, by the reason. All scopes share it.
+        self.unsupported = unsupported
+        self._is_nested = is_nested
+        self._results: dict[Node, Sequence[Value | None]] = {}
+        self._refused: set[Node] = set()
+        #: Some of the model's inputs that feed each node.
+        self._sources: dict[Node, frozenset[str]] = {}
         #: Nodes whose result, or whether they run, may depend on the inputs.
-        self.varying = set(self.inputs)
-        self.converted: dict[Hashable, Sequence[Value]] = {}
+        self._varying: set[Node] = set()
 
-    def run(self) -> None:
-        bb, used = self.context.bb, set(self.order)
-        unused = [name for name, node in self.graph.inputs.items() if node not in used]
-        parameters = parameters_of(self.context, self.graph, unused)
-        for name, node in self.graph.inputs.items():
-            self.sources[node] = frozenset([name])
-            if name not in parameters and name not in unused:
-                self.refused.add(node)
-                self.unsupported[f"an input of type {node.attrs['dtype']}"].append(name)
-        with function_scope(bb, "main", [x for group in parameters.values() for x in group]):
-            for name, group in parameters.items():
-                self.results[self.graph.inputs[name]] = [input_value(self.context, name, group)]
-            for node in self.order:
-                self._visit(node)
-            refuse_unsupported(self.unsupported)
-            outputs = {name: self._output(name) for name in sorted(self.graph.outputs)}
-            first, *others = (x for group in outputs.values() for x in group)
-            first = self._after_checks(first)
-            main = bb.emit_func_output(bb.emit([first, *others] if others else first))
-        signature = Signature(
-            specs_of(parameters),
-            specs_of(outputs),
-            (*self.graph.composites, *composites_by_name(self.graph)),
-            tuple(unused),
-            self.graph.signature_name,
-            {name: axes for name in outputs if (axes := self._squeezable(name))},
-        )
-        bb.update_func(main, split_blocks(bb.get()[main]).with_attr(ATTRIBUTE, signature.to_json()))
+    def feed(self, node: Node, value: Value, sources: frozenset[str]) -> None:
+        self._results[node], self._sources[node] = [value], sources
+        self._varying.add(node)
 
-    def _output(self, name: str) -> list[relax.Expr]:
-        tensor = self.graph.outputs[name]
-        if self.branches.of_tensor(tensor) != ():
-            raise InvalidModelError(f"output {name!r} exists in only one branch of a conditional")
-        try:
-            value = self._value(tensor)
-            parts = joined(self.context, value) if value.dtype == "string" else [value]
-            return list(map(self.context.tensor, parts))
-        except UnsupportedOpError as error:
-            raise UnsupportedOpError(
-                f"cannot compile output {name!r}: no support {error}"
-            ) from None
+    def refuse(self, node: Node, reason: str) -> None:
+        self._refused.add(node)
+        self.unsupported[reason][node.name] = None
 
-    def _squeezable(self, output: str) -> tuple[int, ...]:
-        return self._value(self.graph.outputs[output]).squeezable
-
-    def _value(self, tensor: Tensor) -> Value:
-        values = self.results[tensor.node]
+    def value(self, tensor: Tensor) -> Value:
+        values = self._results[tensor.node]
         if tensor.port >= len(values):
             raise UnsupportedOpError(f"that reads output {tensor.port} of {tensor.node}")
-        return values[tensor.port]
+        if (value := values[tensor.port]) is None:
+            raise InvalidModelError(f"what {tensor.node} gives exists in only one branch")
+        return value
 
-    def _after_checks(self, tensor: relax.Expr) -> relax.Expr:
-        self.context.require_int32_fit()
-        tokens = self.context.tokens
-        return self.context.bb.emit(op.after(tensor, *tokens)) if tokens else tensor
+    def convert(self, order: list[Node]) -> None:
+        wanted_on_host = used_as_sizes(order)
+        for node in order:
+            if node in self._results or node in self._refused:
+                continue
+            if node.op in ("Placeholder", "Parameter"):
+                raise InvalidModelError(f"the outputs need {node}, which is not one of the inputs")
+            fed_by = frozenset().union(*(self._sources.get(t.node, ()) for t in node.inputs))
+            self._sources[node] = frozenset(sorted(fed_by)[: _NAMED_INPUTS + 1])
+            if self._is_nested or not self._varying.isdisjoint(node.predecessors):
+                self._varying.add(node)
+            if not self._refused.isdisjoint(node.predecessors):
+                self._skip(node)
+                continue
+            with self._noting_refusal(node):
+                require_known(node)
+                self._results[node] = self._convert(node, node in wanted_on_host)
 
-    def _visit(self, node: Node) -> None:
-        if node in self.inputs:
-            return
-        fed_by = frozenset().union(*(self.sources.get(t.node, ()) for t in node.inputs))
-        self.sources[node] = frozenset(sorted(fed_by)[: _NAMED_INPUTS + 1])
-        if not self.varying.isdisjoint(node.predecessors):
-            self.varying.add(node)
-        if node.op == "Placeholder":
-            raise InvalidModelError(f"the outputs need {node}, which is not one of the inputs")
-        self.deferred.discard(node)
-        conditions = self.branches.enter(node)
-        if conditions is None:
-            return
-        inputs = self.branches.live_inputs(node)
-        needed = [
-            *(t.node for t in inputs),
-            *(n for n in node.controls if self.branches.of_node(n) is not None),
-        ]
-        waits = self.deferred.intersection(needed)
+    def _skip(self, node: Node) -> None:
+        """Notes what can be told of a node and its subgraphs without its operands."""
+        self._refused.add(node)
+        inner = with_nested(root for subgraph in node.subgraphs for root in subgraph.roots)
+        for member in (node, *inner):
+            if member.op != "Parameter":
+                with self._noting_refusal(member):
+                    require_known(member)
+
+    @contextmanager
+    def _noting_refusal(self, node: Node) -> Iterator[None]:
         try:
-            require_known(node)
-            if self.refused.intersection(needed):
-                self.refused.add(node)
-            elif conditions and (
-                waits or not CONVERTERS[node.op].total or self._forks(node, inputs)
-            ):
-                self.deferred.add(node)
-            elif waits or self._forks(node, inputs):
-                self.results[node] = self._convert_branches(node, inputs)
-            else:
-                self.results[node] = self._convert(node, inputs, conditions)
+            yield
+        except _RefusedInside:
+            self._skip(node)
         except UnsupportedOpError as error:
-            self.refused.add(node)
             what = str(error) if node.op == "TFLiteBuiltin" else f"{node.op} {error}"
-            self.unsupported[what.strip()].append(node.name)
+            self.refuse(node, what.strip())
 
-    def _forks(self, node: Node, inputs: list[Tensor]) -> bool:
-        """Whether this is a merge that a `where` cannot stand for."""
-        if (
-            node.op != "Merge"
-            or len(inputs) < 2
-            or self.deferred.intersection(t.node for t in inputs)
-        ):
-            return False
-        first, *others = map(self._value, inputs)
-        return len(others) > 1 or not self.context.same_shape(first.shape, others[0].shape)
-
-    def _convert_branches(self, node: Node, inputs: list[Tensor]) -> Sequence[Value]:
-        """An `If` that converts, once for each side, what `node` waits for and then `node`."""
-        context, outside = (
-            self.context,
-            (self.branches, self.results, self.converted, self.deferred),
-        )
-        terms = [*map(self.branches.of_tensor, inputs), *map(self.branches.of_node, node.controls)]
-        predicate = next(conditions[0].predicate for conditions in terms if conditions)
-        waiting, sides = in_order([node], within=self.deferred), []
-        for side in (True, False):
-            self.branches = outside[0].fork(Term(predicate, side))
-            self.results, self.converted = dict(outside[1]), dict(outside[2])
-            self.deferred = set(outside[3])
-            with context.branch(), branch_scope(context.bb) as finish:
-                for member in waiting:
-                    self._visit(member)
-                values = self.results.get(node) or [context.scalar(0, "bool")]
-                require_rank(context, values[0])
-                body = finish(self._after_checks(context.tensor(values[0])))
-            sides.append((values[0], as_call(context.bb, body, split_blocks)))
-        self.branches, self.results, self.converted, self.deferred = outside
-        if node in self.refused:
-            return []
-        (first, first_body), (second, second_body) = sides
-        if (first.rank, first.dtype) != (second.rank, second.dtype):
-            raise UnsupportedOpError("of branches that differ in rank")
-        chosen = context.bb.emit(
-            relax.If(context.tensor(self._value(predicate)), first_body, second_body)
-        )
-        shape = [
-            a
-            if isinstance(a, int) and isinstance(b, int) and a == b
-            else context.new_size("chosen")
-            for a, b in zip(first.shape, second.shape, strict=True)
-        ]
-        result = context.adopt(context.bb.match_cast(chosen, tensor_type(shape, first.dtype)))
-        context.tokens.append(context.tensor(result))
-        return [result]
-
-    def _convert(self, node: Node, inputs: list[Tensor], conditions: Conditions) -> Sequence[Value]:
-        context, converter = self.context, CONVERTERS[node.op]
-        context.op, context.node = node.op, self._label(node)
-        context.wanted_on_host = node in self.wanted_on_host
-        # Nodes that cannot fail are converted as if their branch were always taken.
-        if node.op == "Merge":
-            conditions = tuple(
-                t for t in self.branches.of_tensor(inputs[0]) or () if t not in conditions
-            )
-        guarded = conditions if node.op in ("Merge", "Assert") else ()
-        context.guard = tuple((self._value(predicate), side) for predicate, side in guarded)
-        operands = [self._value(tensor) for tensor in inputs]
+    def _convert(self, node: Node, wanted_on_host: bool) -> Sequence[Value | None]:
+        c, converter = self.context, CONVERTERS[node.op]
+        c.op, c.node, c.wanted_on_host = node.op, self._label(node), wanted_on_host
+        operands = list(map(self.value, node.inputs))
         attributes = {key: node.attrs[key] for key in converter.attributes & node.attrs.keys()}
-        key = (node.op, *operands, context.guard, _identity(sorted(attributes.items())))
-        if key not in self.converted:
-            function = converter.function
-            if not converter.strings and any(x.dtype == "string" for x in operands):
-                function = functools.partial(on_spans, function)
-            self.converted[key] = list(map(self._share, self._call(function, operands, attributes)))
-        if node.op in SWITCHES and operands[1].is_constant:
-            self.branches.decided[predicate_of(node)] = bool(operands[1].elements)
-        return self.converted[key]
+        key = (node.op, *operands, c.guard, _identity(sorted(attributes.items())))
+        attributes = {name: self._as_argument(node, x) for name, x in attributes.items()}
+        function, kinds = converter.function, {x.kind for x in operands}
+        if strange := kinds - {Kind.TENSOR, Kind.STRING, *converter.kinds}:
+            raise UnsupportedOpError(f"on {strange.pop().value}")
+        if Kind.STRING in kinds and not converter.strings:
+            function = functools.partial(on_spans, function)
+        return c.shared(
+            key, lambda: list(map(self._share, self._call(function, operands, attributes)))
+        )
+
+    def _as_argument(self, node: Node, attribute: Any) -> Any:
+        """An attribute as its converter gets it: a subgraph as a `Body`."""
+        if node.op in CASES and isinstance(attribute, list):
+            return [self._as_argument(node, item) for item in attribute]
+        if not isinstance(attribute, Subgraph):
+            return attribute
+        counts = strides(attribute) if attribute is node.attrs.get("body") else {}
+        return Body(functools.partial(self._run, node, attribute), is_total(attribute), counts)
+
+    def _run(self, node: Node, subgraph: Subgraph, operands: Sequence[Value]) -> list[Value]:
+        c, inner = self.context, _Scope(self.context, self.unsupported, is_nested=True)
+        tensors = node.inputs[len(node.inputs) - len(operands) :]
+        for own, value, tensor in zip(subgraph.parameters, operands, tensors, strict=True):
+            inner.feed(own, value, self._sources[tensor.node])
+        current = c.op, c.node, c.wanted_on_host
+        inner.convert(in_order(subgraph.roots))
+        c.op, c.node, c.wanted_on_host = current
+        if inner._refused:
+            raise _RefusedInside
+        return list(map(inner.value, subgraph.results))
 
     def _call(
         self, function: Any, operands: list[Value], attributes: dict[str, Any]
@@ -242,16 +236,16 @@ class _Conversion:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise InvalidModelError(f"cannot convert {label}: {reason}") from error
 
-    def _share(self, value: Value) -> Value:
+    def _share(self, value: Value | None) -> Value | None:
         """One value for all equal small constants, so that repeated subgraphs convert once."""
-        array = value.elements
-        if array is None or array.dtype == object or array.size > HOST_SIZE:
+        array = None if value is None else value.elements
+        if value is None or array is None or array.dtype == object or array.size > HOST_SIZE:
             return value
         return self.context.shared((value.dtype, array.shape, array.tobytes()), lambda: value)
 
     def _label(self, node: Node) -> str:
-        sources = sorted(self.sources[node])
-        if node not in self.varying:
+        sources = sorted(self._sources[node])
+        if node not in self._varying:
             return f"{node} {ON_CONSTANTS}"
         if not 0 < len(sources) <= _NAMED_INPUTS:
             return repr(node)

@@ -1,6 +1,6 @@
 """The neutral graph. Nodes use TensorFlow's operator names, operands and attributes."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,9 @@ from ..runtime.signature import Composite
 
 Shapes = Mapping[str, Sequence[int | None]]
 """The `shape=` option: for some inputs, a size for each axis, or None or -1 to leave it open."""
+
+IFS, CASES = ("If", "StatelessIf"), ("Case", "StatelessCase")
+LOOPS = ("While", "StatelessWhile")
 
 
 @dataclass(eq=False, repr=False)
@@ -36,10 +39,34 @@ class Node:
     def predecessors(self) -> list["Node"]:
         return [*self.controls, *(tensor.node for tensor in self.inputs)]
 
+    @property
+    def subgraphs(self) -> list["Subgraph"]:
+        """The branches of a conditional, or the condition and the body of a loop."""
+        if self.op in LOOPS:
+            return [self.attrs["cond"], self.attrs["body"]]
+        if self.op in IFS:
+            return [self.attrs["then_branch"], self.attrs["else_branch"]]
+        return self.attrs["branches"] if self.op in CASES else []
+
 
 class Tensor(NamedTuple):
     node: Node
     port: int
+
+
+@dataclass(eq=False)
+class Subgraph:
+    """A branch, or a part of a loop. It sees the graph around it only through its parameters,
+    which stand for the last operands of the node that has it."""
+
+    parameters: list[Node]
+    results: list[Tensor]
+    #: Nodes that must run although no result needs them.
+    effects: list[Node] = field(default_factory=list)
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.effects, *(tensor.node for tensor in self.results)]
 
 
 @dataclass
@@ -55,13 +82,18 @@ def placeholder(name: str, dtype: str, shape: Sequence[int | None] | None) -> No
     return Node(name, "Placeholder", attrs={"dtype": dtype, "shape": shape})
 
 
+def parameter(name: str) -> Node:
+    return Node(name, "Parameter")
+
+
 def constant_node(value: Any, dtype: str | None = None, name: str = "constant") -> Tensor:
     array = np.asarray(value, dtype)
     return Node(name, "Const", attrs={"value": lambda: array})[0]
 
 
-def in_order(roots: Iterable[Node], within: Container[Node] | None = None) -> list[Node]:
-    """The nodes that `roots` need, each after its predecessors. A loop is cut where it closes."""
+def in_order(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The nodes that `roots` need, each after its predecessors. A loop of TensorFlow 1 is
+    cut where it closes."""
     order: list[Node] = []
     finished: dict[Node, bool] = {}
     for root in roots:
@@ -76,15 +108,24 @@ def in_order(roots: Iterable[Node], within: Container[Node] | None = None) -> li
                 stack.append((node, True))
                 if node.op != "NextIteration":
                     earlier = reversed(node.predecessors)
-                    stack.extend((n, False) for n in earlier if within is None or n in within)
+                    stack.extend((n, False) for n in earlier if within is None or within(n))
             elif not finished[node]:
                 raise InvalidModelError(f"the graph has a cycle through {node}")
     return order
 
 
+def with_nested(roots: Iterable[Node]) -> list[Node]:
+    """`in_order`, and then the nodes of all the subgraphs that those have."""
+    nodes = in_order(roots)
+    for node in nodes:  # which grows on the way
+        nodes += in_order(root for subgraph in node.subgraphs for root in subgraph.roots)
+    return list(dict.fromkeys(nodes))
+
+
 def origin(tensor: Tensor) -> Tensor:
-    while tensor.node.op == "Identity" and tensor.node.inputs:
-        tensor = tensor.node.inputs[0]
+    """The tensor, seen through the nodes that only pass it on."""
+    while tensor.node.op in ("Identity", "IdentityN") and tensor.port < len(tensor.node.inputs):
+        tensor = tensor.node.inputs[tensor.port]
     return tensor
 
 

@@ -9,8 +9,9 @@ import tflite
 import tvm
 
 from ..errors import Error, InvalidModelError
+from ..limits import DEFAULT_STEP_LIMIT
 from .convert import to_relax
-from .graph import Graph, Shapes
+from .graph import Shapes
 from .readers.files import is_tflite
 from .readers.saved_model import Tags
 from .readers.tensorflow import read_tensorflow
@@ -25,16 +26,19 @@ def from_tensorflow(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     shape: Shapes | None = None,
+    step_limit: int = DEFAULT_STEP_LIMIT,
 ) -> tvm.IRModule:
     """Imports a SavedModel folder, a `.pb` or `.pbtxt` file, a GraphDef or a ConcreteFunction.
 
     The module's `main` takes the flat inputs under their names. Several outputs form a tuple, in
     the sorted order of theirs. `tags` chooses among the graphs of a SavedModel, by default the one
     for serving. `inputs` and `outputs` cut the graph at named tensors, and `shape` supplies a rank
-    or pins sizes, as in `{"x": [None, 8]}`.
+    or pins sizes, as in `{"x": [None, 8]}`. A loop that takes more than `step_limit` rounds is
+    stopped with an error.
     """
     try:
-        return to_relax(read_tensorflow(source, signature, tags, inputs, outputs), shape)
+        graph = read_tensorflow(source, signature, tags, inputs, outputs)
+        return to_relax(graph, shape, step_limit)
     except Error:
         raise
     except (LookupError, AttributeError, TypeError, ValueError) as error:
@@ -43,15 +47,14 @@ def from_tensorflow(
 
 
 def from_tflite(
-    source: Any, *, signature: str | None = None, shape: Shapes | None = None
+    source: Any,
+    *,
+    signature: str | None = None,
+    shape: Shapes | None = None,
+    step_limit: int = DEFAULT_STEP_LIMIT,
 ) -> tvm.IRModule:
     """Imports a TFLite model from a path, bytes or a `tflite.Model`, as `from_tensorflow` does."""
-    graph = read_tflite(source, signature)
-    if not isinstance(graph, Graph) and shape:
-        raise InvalidModelError(
-            "shape= does not apply to a TFLite model with control flow or state"
-        )
-    return to_relax(graph, shape) if isinstance(graph, Graph) else graph
+    return to_relax(read_tflite(source, signature), shape, step_limit)
 
 
 def is_tflite_source(source: Any) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .values import Kind
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Moved = slice | Callable[[Mapping[str, Any]], slice]
@@ -32,6 +34,8 @@ class Converter:
     ranks: Mapping[int, int]
     #: Whether it takes strings as they are. Others get spans, if they only move elements.
     strings: bool
+    #: The other kinds of value that it takes, beside tensors.
+    kinds: Collection[Kind]
     #: Whether each element of the result depends on that of each operand alone, as they broadcast.
     elementwise: bool
     #: If it only moves elements, and so can take strings as spans: the outputs that hold them.
@@ -53,6 +57,7 @@ def converter(
     total: bool = False,
     ranks: Mapping[int, int] | None = None,
     strings: bool = False,
+    kinds: Collection[Kind] = (),
     elementwise: bool = False,
     moves: Moved | None = None,
     keeps_shape: bool = False,
@@ -77,6 +82,7 @@ def converter(
                 total,
                 ranks or {},
                 strings,
+                tuple(Kind) if passes_on else kinds,
                 elementwise,
                 moves,
                 keeps_shape,

@@ -58,7 +58,7 @@ def together(c: Context, values: Sequence[Value]) -> tuple[Value, list[Value]]:
         c.require(as_expr(size) <= MOST_BYTES, ["the strings take over 2 GiB"])
         whole = c.shared(("bytes", *sources), lambda: _concatenate(c, sources))
 
-    def moved(data: Value, spans: Value) -> Value:
+    def shifted(data: Value, spans: Value) -> Value:
         offset = offsets.get(data, 0)
         if static(offset) == 0:
             return spans
@@ -66,7 +66,7 @@ def together(c: Context, values: Sequence[Value]) -> tuple[Value, list[Value]]:
             return Value.of_array(np.asarray(c.elements(spans) + span(offset, 0)))
         return c.apply(relax.op.add, spans, Value.of_elements(span(offset, 0), "int64"))
 
-    return whole, [moved(*parts[value]) if value in parts else value for value in values]
+    return whole, [shifted(*parts[value]) if value in parts else value for value in values]
 
 
 def _concatenate(c: Context, vectors: list[Value]) -> Value:
@@ -93,3 +93,11 @@ def on_spans(
 def joined(c: Context, value: Value) -> list[Value]:
     """A string tensor as it leaves a model: where each string ends, and the bytes."""
     return c.apply(op.join_strings, *as_spans(c, value))
+
+
+def moved(c: Context, value: Value, move: Callable[[Value], Value]) -> Value:
+    """`move(value)`, for a function that only moves elements, and a value that may be strings."""
+    if value.dtype != "string":
+        return move(value)
+    data, spans = as_spans(c, value)
+    return from_spans(c, data, move(spans))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
@@ -11,6 +12,25 @@ from ..ir.values import shape_of
 HOST_DTYPES = ("int32", "int64", "bool")
 HOST_SIZE = 64
 """Integer tensors up to this size can be worked out during import, on symbolic sizes."""
+
+
+class Kind(Enum):
+    """What a value is. A converter gets only the kinds that it declares, and tensors."""
+
+    TENSOR = "tensors"
+    STRING = "strings"
+    LIST = "lists"
+    TABLE = "tables"
+    #: Formatted text, which only an assertion may read.
+    MESSAGE = "formatted text"
+
+
+_KINDS = {
+    "string": Kind.STRING,
+    "variant": Kind.LIST,
+    "resource": Kind.TABLE,
+    "message": Kind.MESSAGE,
+}
 
 
 @dataclass(eq=False)
@@ -33,6 +53,10 @@ class Value:
     covers: "tuple[list[Value], Dim] | None" = None
     #: The open axes that TensorFlow's tensor lacks when their size is 1. See `squeezes`.
     squeezable: tuple[int, ...] = ()
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS.get(self.dtype, Kind.TENSOR)
 
     @property
     def rank(self) -> int:
@@ -73,6 +97,36 @@ class Value:
         if array.dtype != object:
             array = array.astype(dtype, copy=False)
         return cls(dtype, array.shape, elements=array)
+
+
+@dataclass(eq=False)
+class TensorList(Value):
+    """A list of tensors. Writing one gives a new list; the backend finds where that may be done
+    in place. With a shape of `[length]` it stands for the encoded rows of a ragged tensor."""
+
+    length: Dim = 0
+    item_dtype: str = ""
+    #: The shape that the model declares for an item, with None for what it leaves open.
+    declared: tuple[Dim | None, ...] | None = None
+    #: The first items, stacked. Those that are missing or were never written are zero.
+    items: Value | None = None
+    #: For items that differ in shape, their elements. A row of `items` is then 1 + the item's
+    #: start in here, or 0 if it was never written, and its sizes.
+    heap: Value | None = None
+
+
+@dataclass(eq=False)
+class Table(Value):
+    """A hash table: its distinct keys, and a value or a row of values for each."""
+
+    contents: Sequence[np.ndarray] = ()
+
+
+@dataclass(eq=False)
+class Message(Value):
+    """What StringFormat gives: its template, since no tensor is ever formatted."""
+
+    text: str = ""
 
 
 def object_array(elements: np.ndarray | Sequence[Dim] | Dim) -> np.ndarray:

@@ -8,6 +8,9 @@ from tvm import relax
 
 from .scalars import Expr, nodes_in
 
+CALLBACK = "tse.callback"
+"""Marks a function that is public only to be left alone."""
+
 _member = tvm_ffi.get_global_func("ffi.ArrayGetItem")
 
 
@@ -109,7 +112,11 @@ def callee_name(value: Expr) -> str:
 def without_unused_functions(mod: tvm.IRModule) -> tvm.IRModule:
     """DeadCodeElimination would also remove checks."""
     used: set[Expr] = set()
-    pending = [name for name, f in mod.functions_items() if "global_symbol" in f.attrs]
+    pending = [
+        name
+        for name, f in mod.functions_items()
+        if "global_symbol" in f.attrs and CALLBACK not in f.attrs
+    ]
     while pending:
         if (name := pending.pop()) not in used:
             used.add(name)

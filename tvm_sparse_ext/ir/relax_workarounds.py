@@ -1,11 +1,14 @@
 """Relax constructs that get round faults in TVM 0.27's builder and passes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
+from .bindings import CALLBACK
 from .scalars import Dim, Expr, symbols_in
 from .values import shape_expr
 
@@ -37,36 +40,72 @@ def is_opaque_shape(value: Expr) -> bool:
 
 
 @contextmanager
-def branch_scope(bb: relax.BlockBuilder) -> Iterator[Callable[[Expr], Expr]]:
-    """Collects what is emitted. Gives a function from the branch's result to its body."""
-    blocks = []
-
-    def finish(result: Expr) -> Expr:
-        result = bb.emit(result)
-        blocks.append(bb._end_block())
-        return relax.SeqExpr(blocks, result)
-
+def own_block(bb: relax.BlockBuilder, blocks: list[relax.BindingBlock]) -> Iterator[None]:
+    """What is emitted inside goes into a block that is added to `blocks`."""
     bb._begin_binding_block()
     try:
-        yield finish
+        yield
     finally:
-        if not blocks:
-            bb._end_block()
+        blocks.append(bb._end_block())
 
 
-def as_call(
-    bb: relax.BlockBuilder, body: Expr, prepare: Callable[[relax.Function], relax.Function]
-) -> Expr:
-    """A branch that calls a new function with this body.
+def emitted(bb: relax.BlockBuilder, emit: Callable[[], Expr]) -> Expr:
+    """The body of a branch, from a function that emits it and gives its result."""
+    blocks: list[relax.BindingBlock] = []
+    with own_block(bb, blocks):
+        result = bb.emit(emit())
+    return relax.SeqExpr(blocks, result)
 
-    StaticPlanBlockMemory would reuse, after an `If`, storage that only one branch allocates.
+
+def erased(ty: Any) -> Any:
+    """The type without its sizes."""
+    if isinstance(ty, tvm.ir.TupleType):
+        return tvm.ir.TupleType(list(map(erased, ty.fields)))
+    if isinstance(ty, relax.ShapeType):
+        return relax.ShapeType(ndim=ty.ndim)
+    return relax.TensorType(None, ty.dtype, ndim=ty.ndim)
+
+
+def as_function(
+    body: Expr, own: Sequence[Expr] = (), fresh: Collection[Expr] = ()
+) -> tuple[relax.Function, list[Expr]]:
+    """A function with this body, and the first arguments to call it with: the sizes and the
+    tensors that it takes from around it. It then takes `own`, which name the `fresh` sizes.
+
+    Branches are functions too, since StaticPlanBlockMemory would reuse, after an `If`, storage
+    that only one branch allocates.
     """
-    tensors = list(relax.analysis.free_vars(body))
-    result = relax.TensorType(None, body.body.ty.dtype, ndim=body.body.ty.ndim)
-    loose = relax.analysis.free_symbolic_vars(relax.Function(tensors, body, result))
-    sizes = list(dict.fromkeys([*symbols_in([x.ty for x in tensors]), *loose]))
-    parameters = [relax.Var("sizes", relax.ShapeType(sizes)), *tensors]
-    function = relax.utils.copy_with_new_vars(relax.Function(parameters, body, result))
-    callee = bb.add_func(prepare(function), "branch")
-    with branch_scope(bb) as finish:
-        return finish(callee(shape_expr(sizes), *tensors))
+    free = (x for x in relax.analysis.free_vars(body) if not tvm.ir.is_prim_var(x))
+    tensors = [x for x in free if x not in set(own)]
+    result, given = erased(body.body.ty), [*tensors, *own]
+    loose = relax.analysis.free_symbolic_vars(relax.Function(given, body, result))
+    named = dict.fromkeys(symbols_in([*(x.ty for x in given), body]))
+    outside = {*symbols_in([x.ty for x in given]), *loose} - set(fresh)
+    sizes = [size for size in named if size in outside]
+    parameters = [relax.Var("sizes", relax.ShapeType(sizes)), *given]
+    function = _with_new_variables(relax.Function(parameters, body, result))
+    return function, [shape_expr(sizes), *tensors]
+
+
+def _with_new_variables(function: relax.Function) -> relax.Function:
+    """`copy_with_new_vars` takes a call in a scalar expression for one of a Relax operator."""
+    renamed: dict[Expr, Expr] = {}
+
+    def rename(variable: Expr) -> Expr:
+        if variable not in renamed:
+            new = type(variable)(variable.name, copy(variable.ty))
+            renamed[variable] = renamed[new] = new
+        return renamed[variable]
+
+    def copy(value: Any) -> Any:
+        return tvm_ffi.structural_map(value, (tvm.ir.Var, rename), order="pre")
+
+    return copy(function)
+
+
+def add_callback(bb: relax.BlockBuilder, function: relax.Function, name: str) -> Expr:
+    """Adds a function that an operator takes as an operand. It is public, because FuseTIR changes
+    the parameters of private ones and mends only their direct calls."""
+    added = bb.add_func(function.with_attr(CALLBACK, True), name)
+    bb.update_func(added, bb.get()[added].with_attr("global_symbol", added.name_hint))
+    return added

@@ -27,6 +27,7 @@ from .indexing import (
     weighted_index,
     window,
 )
+from .loops import loop, write_rows
 from .matmul import matmul, pack_panels, packed_matmul
 from .ordering import merge_rows, run_ids, search_sorted, sort_order, top_positions
 from .reshape import sparse_reshape
@@ -69,6 +70,7 @@ __all__ = [
     "iota",
     "join_strings",
     "locate_features",
+    "loop",
     "matmul",
     "matrix_diag_part",
     "matrix_set_diag",
@@ -98,6 +100,7 @@ __all__ = [
     "unique",
     "weighted_index",
     "window",
+    "write_rows",
 ]
 
 PIPELINE = "tvm_sparse"

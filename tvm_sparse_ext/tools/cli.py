@@ -122,6 +122,9 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="NAME=?,2",
                 help="supply a rank or pin sizes",
             )
+            sub.add_argument(
+                "--step-limit", type=int, metavar="ROUNDS", help="the most that a loop may take"
+            )
         if imports and runs:
             sub.add_argument(
                 "--reference",
@@ -187,6 +190,7 @@ def _import(options: argparse.Namespace) -> Any:
         inputs=options.input_tensor,
         outputs=options.output_tensor,
         shape=options.shape and dict(options.shape),
+        step_limit=options.step_limit,
     )
 
 

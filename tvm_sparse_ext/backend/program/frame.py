@@ -6,6 +6,7 @@ two sets of stores, and a long program can be cut into functions anywhere.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from ctypes import sizeof
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +93,11 @@ class MemoryPlan:
         self._sizes: dict[int, Hashable] = {}
         self._free: list[int] = []
 
+    def new_slot(self) -> int:
+        """A slot that is never shared."""
+        self.slot_count += 1
+        return -self.slot_count
+
     @staticmethod
     def address_of(slot: int) -> Expr:
         """Slots have negative numbers, since they lie before the frame."""
@@ -101,8 +107,7 @@ class MemoryPlan:
         """A free slot: the latest that held a tensor of this size, or else just the latest, which
         is the likeliest to be in the cache."""
         if is_result or not self._free:
-            self.slot_count += 1
-            slot = -self.slot_count
+            slot = self.new_slot()
         else:
             alike = (slot for slot in reversed(self._free) if self._sizes[slot] == size)
             self._free.remove(slot := next(alike, self._free[-1]))
@@ -112,8 +117,23 @@ class MemoryPlan:
             self._sizes[slot] = size
         return slot
 
+    def owned_by(self, tensor: Tensor) -> list[int]:
+        """The slots that only this tensor holds, so that their memory may be changed or taken."""
+        alone = (slot for slot in tensor.slots if self._holders[slot] == 1)
+        return sorted(slot for slot in alone if slot not in self.result_slots)
+
+    @contextmanager
+    def alternative(self) -> Iterator[None]:
+        """For a branch, since the next one starts from the same holders."""
+        before = self._holders.copy()
+        yield
+        self._holders = before
+        self._free = [slot for slot in self._sizes if not before[slot]]
+
     def hold(self, value: Any) -> None:
         self._holders.update(slot for tensor in tensors_in(value) for slot in tensor.slots)
+        if self._free:
+            self._free = [slot for slot in self._free if not self._holders[slot]]
 
     def let_go(self, value: Any) -> None:
         for slot in (slot for tensor in tensors_in(value) for slot in sorted(tensor.slots)):

@@ -41,7 +41,7 @@ class Steps:
         self.frame, self.memory = Frame(), MemoryPlan()
         self.functions: dict[str, Function] = {}
         self.c = Code()
-        self._name, self._limit, self._step_count = name, memory_limit, 0
+        self.name, self.memory_limit, self._step_count = name, memory_limit, 0
         self._callers: list[Code] = []
 
     def load(self, value: Dim) -> Expr:
@@ -68,7 +68,7 @@ class Steps:
             self._end_part()
 
     def _end_part(self) -> None:
-        name, caller = f"{self._name}.part{len(self.functions)}", self._callers[-1]
+        name, caller = f"{self.name}.part{len(self.functions)}", self._callers[-1]
         self.functions[name] = Function(name, [FRAME, WEIGHTS], self.c.finish(), self.c)
         caller.pass_on_error(caller.invoke(name, FRAME, WEIGHTS, result="int32"))
         self.c, self._step_count = Code(), 0
@@ -76,7 +76,7 @@ class Steps:
     def require_equal(self, left: Dim, right: Dim) -> None:
         if same(left, right):
             return
-        name, sizes = f"{self._name}.refuse_size", [self.load(left), self.load(right)]
+        name, sizes = f"{self.name}.refuse_size", [self.load(left), self.load(right)]
         if name not in self.functions:
             c, given, expected = Code(), symbol("given"), symbol("expected")
             c.fail("a size is ", given, " where ", expected, " is expected")
@@ -91,7 +91,7 @@ class Steps:
         ]
         if not pairs:
             return
-        name = f"{self._name}.refuse_shape{len(wanted)}"
+        name = f"{self.name}.refuse_shape{len(wanted)}"
         if name not in self.functions:
             c, start, sizes = Code(), symbol("start"), symbol("sizes")
             given = describe([At(c, Word, sizes)[axis] for axis in range(len(wanted))])
@@ -106,7 +106,7 @@ class Steps:
 
     def allocate(self, sizes: list[Dim], dtype: str, is_result: bool) -> Tensor:
         size, c = as_expr(byte_count(sizes, dtype)), self.c
-        fits = fits_in(sizes, dtype, self._limit)
+        fits = fits_in(sizes, dtype, self.memory_limit)
         if (
             static(fits)
             and (known := static(size)) is not None
@@ -116,10 +116,19 @@ class Steps:
         number = self.memory.take(tvm_ffi.structural_hash(size, map_free_vars=True), is_result)
         address = self.memory.address_of(number)
         # Unsigned, so that a size over the limit is too large for any slot. `GROW` refuses it.
-        needed = c.let(self.load(select(fits, size, -1)))
+        needed = self.needed_bytes(sizes, dtype)
         with c.if_(_unsigned(c, needed) >= _unsigned(c, At(c, Slot, address).capacity)):
             c.pass_on_error(c.invoke(GROW, address, needed, is_result, result="int32"))
-        return Tensor(self.frame.word_at(address), sizes, dtype, frozenset([number]))
+        return self.in_slot(number, sizes, dtype)
+
+    def needed_bytes(self, sizes: list[Dim], dtype: str) -> Expr:
+        """Those of a tensor, or -1 if it is over the limit."""
+        fits = fits_in(sizes, dtype, self.memory_limit)
+        return self.c.let(self.load(select(fits, byte_count(sizes, dtype), -1)))
+
+    def in_slot(self, slot: int, sizes: list[Dim], dtype: str) -> Tensor:
+        address = self.frame.word_at(self.memory.address_of(slot))
+        return Tensor(address, sizes, dtype, frozenset([slot]))
 
     def call(self, kernel: Kernel, operands: Sequence[Tensor | Expr]) -> None:
         """The operands include the results."""

@@ -28,10 +28,12 @@ from ...ir.targets import target_architecture
 from ...ir.values import is_constant, known_shape, shape_of
 from ...kernels.language.float_mode import flushing
 from ...op.checks import AFTER
+from ...op.loops import LOOP, WRITE_ROWS
 from ...runtime.signature import TensorSpec
 from ..code import Function, module_of
 from .frame import FRAME, WEIGHTS, Shape, Tensor
 from .kernels import Kernel, NeedsTheVm
+from .moves import Moves
 from .steps import Steps
 
 WEIGHT = "tse.weight"
@@ -113,14 +115,15 @@ def _result_variables(bindings: Sequence[relax.Binding], result: Expr) -> set[Ex
     found = set(variables_in(result))
     for binding in reversed(bindings):
         value = binding.value
-        if binding.var in found and callee_name(value) != _KERNEL:
+        is_own = callee_name(value) == _KERNEL or LOOP.matches(value) or WRITE_ROWS.matches(value)
+        if binding.var in found and not is_own:
             found.update(variables_in(value.args[0] if AFTER.matches(value) else value))
     return found
 
 
 class _Writer:
     def __init__(self, mod: tvm.IRModule, steps: Steps, weight_count: int) -> None:
-        self.steps = steps
+        self.steps, self._moves = steps, Moves(steps)
         self.kernels: dict[Expr, Kernel] = {}
         self.constants: dict[Expr, Tensor] = {}
         self._mod, self._weight_count = mod, weight_count
@@ -153,22 +156,27 @@ class _Writer:
         self.steps.count_step()
         return place
 
-    def follow(self, body: relax.SeqExpr, scope: Scope, is_result: bool) -> Any:
-        """Gives the body's value, whose memory the caller must `let_go`."""
+    def follow(
+        self, body: relax.SeqExpr, scope: Scope, is_result: bool, given: Sequence[Expr] = ()
+    ) -> Any:
+        """Gives the body's value, whose memory the caller must `let_go`. It takes over the holds
+        of the `given` variables, and lets go of each after its last use."""
         bindings, memory = [b for block in body.blocks for b in block.bindings], self.steps.memory
-        last_use = {b.var: place for place, b in enumerate(bindings)}
+        last_use = dict.fromkeys(given, -1) | {b.var: place for place, b in enumerate(bindings)}
         for place, value in enumerate([*(binding.value for binding in bindings), body.body]):
             last_use.update((x, place) for x in variables_in(value) if x in last_use)
         ending: dict[int, list[Expr]] = {}
         for variable, place in last_use.items():
             ending.setdefault(place, []).append(variable)
         results = _result_variables(bindings, body.body) if is_result else set()
+        memory.let_go([scope[variable] for variable in ending.get(-1, ())])
         for place, binding in enumerate(bindings):
-            value = self._evaluate(binding.value, scope, binding.var in results)
+            dying = [x for x in ending.get(place, ()) if not x.same_as(binding.var)]
+            value = self._evaluate(binding.value, scope, binding.var in results, dying)
             is_cast = isinstance(binding, relax.MatchCast)
             scope[binding.var] = self._match(value, binding.ty, scope) if is_cast else value
-            for variable in ending.get(place, ()):
-                memory.let_go(scope[variable])
+            if last_use[binding.var] == place:
+                memory.let_go(value)
             if callee_name(binding.value) == _KERNEL or is_cast:
                 self.steps.count_step()
         memory.hold(result := self._operand(body.body, scope))
@@ -176,19 +184,31 @@ class _Writer:
             memory.let_go(scope[variable])
         return result
 
-    def _evaluate(self, value: Expr, scope: Scope, is_result: bool) -> Any:
-        """Gives the value, and holds its memory."""
+    def _evaluate(self, value: Expr, scope: Scope, is_result: bool, dying: list[Expr]) -> Any:
+        """Gives the value and holds its memory. It lets go of the `dying` variables, whose last
+        use this is: early, where that lets their memory be written in place."""
+        memory, ended = self.steps.memory, [scope[variable] for variable in dying]
         if isinstance(value, relax.If):
-            return self._branch(value, scope, is_result)
-        if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.GlobalVar):
-            return self._inline(value.op, [self._operand(x, scope) for x in value.args], is_result)
+            return self._branch(value, scope, is_result, dying)
+        is_call = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.GlobalVar)
+        if is_call or LOOP.matches(value) or WRITE_ROWS.matches(value):
+            passed = list(value.args)[LOOP.matches(value) :]
+            memory.hold(operands := [self._operand(x, scope) for x in passed])
+            memory.let_go(ended)
+            if is_call:
+                return self._inline(value.op, operands, is_result)
+            if LOOP.matches(value):
+                return self._loop(value.args[0], operands[0], operands[1:])
+            data, rows, begin, *part = operands
+            return self._moves.write_rows(data, rows, begin, part)
         if callee_name(value) == _KERNEL:
             made = self._call_kernel(value, scope, is_result)
         elif isinstance(value, relax.Call) and not tvm.ir.is_prim_expr(value):
             made = self._builtin(value, scope)
         else:
             made = self._operand(value, scope)
-        self.steps.memory.hold(made)
+        memory.hold(made)
+        memory.let_go(ended)
         return made
 
     def _size(self, size: Dim, scope: Scope) -> Dim:
@@ -314,13 +334,14 @@ class _Writer:
             scope[x] = self._match(scope[x], x.ty, scope)
 
     def _inline(self, name: Expr, arguments: list[Any], is_result: bool) -> Any:
+        """Takes over the holds of the arguments."""
         function = self._mod[name]
         if not isinstance(function, relax.Function) or name in self._calling:
             raise NeedsTheVm(f"it calls {name.name_hint} directly or recursively")
         scope: Scope = dict(zip(function.params, arguments, strict=True))
         self._match_all(function.params, scope)
         self._calling.append(name)
-        result = self.follow(function.body, scope, is_result)
+        result = self.follow(function.body, scope, is_result, list(function.params))
         self._calling.pop()
         return result
 
@@ -348,19 +369,51 @@ class _Writer:
         self.steps.frame.store(self.steps.c, target, self.steps.load(source))
         return target
 
-    def _branch(self, branch: relax.If, scope: Scope, is_result: bool) -> Any:
+    def _truth(self, test: Any) -> Expr:
+        if not isinstance(test, Tensor):
+            return self.steps.load(test)
+        dtype = "uint8" if test.dtype == "bool" else test.dtype
+        return self.steps.c.read(self.steps.load(test.address), dtype)
+
+    def _branch(self, branch: relax.If, scope: Scope, is_result: bool, dying: list[Expr]) -> Any:
         steps, result = self.steps, self._blank(branch.ty)
-        sides: list[Any] = []
-        test = self._operand(branch.cond, scope)
-        if isinstance(test, Tensor):
-            dtype = "uint8" if test.dtype == "bool" else test.dtype
-            test = steps.c.read(steps.load(test.address), dtype)
-        else:
-            test = steps.load(test)
-        for body in (branch.true_branch, branch.false_branch):
-            with steps.c.else_() if sides else steps.c.if_(test), steps.sequence():
-                sides.append(self.follow(body, dict(scope), is_result))
-                result = self._assign(result, sides[-1])
+        test = self._truth(self._operand(branch.cond, scope))
+        for is_else, body in enumerate((branch.true_branch, branch.false_branch)):
+            with steps.c.else_() if is_else else steps.c.if_(test):
+                with steps.sequence(), steps.memory.alternative():
+                    result = self._assign(result, self.follow(body, dict(scope), is_result, dying))
         steps.memory.hold(result)
-        steps.memory.let_go(sides)
+        steps.memory.let_go([scope[variable] for variable in dying])
         return self._match(result, branch.ty, scope)
+
+    def _loop(self, step: Expr, goes_on: Tensor, operands: list[Any]) -> list[Any]:
+        """Each variable has a slot of its own, and words for its sizes."""
+        steps, memory = self.steps, self.steps.memory
+        first = len(operands) + 1 - len(step.ty.ret.fields)
+        fixed, initial = operands[:first], [goes_on, *operands[first:]]
+        state = [
+            steps.in_slot(memory.new_slot(), [steps.frame.new_word() for _ in x.sizes], x.dtype)
+            for x in initial
+        ]
+        rounds = steps.kept(as_expr(0))
+        self._carry(initial, state)
+        with steps.c.repeat(lambda: self._truth(state[0])), steps.sequence():
+            memory.hold(fixed)
+            memory.let_go(state[0])
+            self._carry(self._inline(step, [*fixed, *state[1:], Shape([rounds])], False), state)
+            steps.frame.store(steps.c, rounds, steps.load(rounds) + 1)
+        memory.let_go(fixed)
+        return [*state, Shape([rounds])]
+
+    def _carry(self, values: list[Tensor], state: list[Tensor]) -> None:
+        """Moves values into a loop's variables: all at once, since they may lie in each other's
+        slots and have each other's sizes."""
+        steps, memory = self.steps, self.steps.memory
+        sizes = [[steps.c.let(steps.load(size)) for size in x.sizes] for x in values]
+        staged = [self._moves.move(value, memory.new_slot()) for value in values]
+        for value, variable, own in zip(staged, state, sizes, strict=True):
+            self._moves.swap(*value.slots, *variable.slots)
+            for word, size in zip(variable.sizes, own, strict=True):
+                steps.frame.store(steps.c, word, size)
+        memory.let_go(staged)
+        memory.hold(state)

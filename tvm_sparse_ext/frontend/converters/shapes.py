@@ -23,10 +23,10 @@ from ...op.operands import expect
 from ..context import Context
 from ..library.shapes import concatenate, fill, insert_axis, pack, permute
 from ..registry import EVERY, converter
-from ..values import Value
+from ..values import Kind, Value
 
 
-@converter("Shape", strings=True)
+@converter("Shape", strings=True, kinds=[Kind.LIST])
 def shape(_c: Context, x: Value, *, out_type: str = "int32") -> Value:
     return Value.of_elements(x.shape, out_type)
 

@@ -1,7 +1,6 @@
 """Hashing, crossing and vocabularies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..library.shapes import flatten, iota, pack, window
 from ..library.tables import indexed
 from ..registry import converter
 from ..string_values import as_spans, from_spans, together
-from ..values import Value
+from ..values import Kind, Table, Value
 
 
 @converter("StringToHashBucketFast", strings=True, keeps_shape=True)
@@ -75,11 +74,6 @@ def _as_feature(c: Context, x: Value) -> Value:
     return c.apply(op.fingerprint, *as_spans(c, x)) if x.dtype == "string" else x
 
 
-@dataclass(eq=False)
-class _Table(Value):
-    contents: list[np.ndarray] = field(default_factory=list)
-
-
 @converter(
     *("HashTable", "HashTableV2"),
     # The reader has found the contents by these.
@@ -89,7 +83,7 @@ class _Table(Value):
 def hash_table(c: Context, *, contents: Callable[[], Any] | None = None) -> Value:
     if contents is None:
         raise UnsupportedOpError("that nothing initialises")
-    return c.shared(contents, lambda: _Table("resource", (), contents=_distinct(c, *contents())))
+    return c.shared(contents, lambda: Table("resource", (), contents=_distinct(c, *contents())))
 
 
 def _distinct(c: Context, keys: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
@@ -106,13 +100,15 @@ def _distinct(c: Context, keys: np.ndarray, values: np.ndarray) -> list[np.ndarr
     return [keys[kept], values[kept]]
 
 
-@converter("LookupTableSize", "LookupTableSizeV2")
-def table_size(_c: Context, table: _Table) -> Value:
+@converter("LookupTableSize", "LookupTableSizeV2", kinds=[Kind.TABLE])
+def table_size(_c: Context, table: Table) -> Value:
     return Value.of_array(np.array(len(table.contents[0]), "int64"))
 
 
-@converter("LookupTableFind", "LookupTableFindV2", strings=True, keeps_shape=True)
-def table_find(c: Context, table: _Table, keys: Value, default: Value) -> Value:
+@converter(
+    "LookupTableFind", "LookupTableFindV2", strings=True, kinds=[Kind.TABLE], keeps_shape=True
+)
+def table_find(c: Context, table: Table, keys: Value, default: Value) -> Value:
     def build() -> tuple[list[Value], Value]:
         order, index = indexed(table.contents[0])
         return index, Value.of_array(table.contents[1][order])

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...errors import InvalidModelError
-from ..branches import SWITCHES
-from ..graph import Graph, Node, Tensor, in_order, placeholder
+from ..graph import Graph, Node, Tensor, in_order, placeholder, with_nested
 from . import tables
+from .frames import SWITCHES, raise_control_flow, with_back_edges
 from .initialization import apply_assignments
 from .protobuf import dtype_name, shape_list
 from .source import Source
@@ -33,12 +33,14 @@ def cut(source: Source, inputs: Sequence[str] | None, outputs: Sequence[str] | N
     _rewire(roots, replaced)
     if cuts:
         _drop_effects_before(cuts.values(), roots, replaced)
-    needed = set(in_order(roots))
+    graph = Graph(nodes, results, signature_name=source.signature_name)
+    raise_control_flow(graph)
+    needed = set(with_nested(roots))
     if inputs is not None or outputs is not None:
-        nodes = {key: node for key, node in nodes.items() if node in needed or key in cuts}
+        graph.inputs = {key: node for key, node in nodes.items() if node in needed or key in cuts}
     tables.fill_tables(needed, reader, source.init_nodes, files)
-    composites = [c for c in source.composites if set(c.parts) <= nodes.keys()]
-    return Graph(nodes, results, composites, source.signature_name)
+    graph.composites = [c for c in source.composites if set(c.parts) <= graph.inputs.keys()]
+    return graph
 
 
 def _names(names: Sequence[str]) -> Sequence[str]:
@@ -62,7 +64,7 @@ def _placeholder(source: Source, key: str, tensor: Tensor) -> Node:
 def _rewire(roots: list[Node], replaced: Mapping[Tensor, Tensor]) -> None:
     """Makes readers of the fed tensors read placeholders."""
     fed = {tensor.node for tensor in replaced}
-    for node in in_order(roots):
+    for node in with_back_edges(roots):
         node.inputs = [replaced.get(tensor, tensor) for tensor in node.inputs]
         node.controls = [control for control in node.controls if control not in fed]
 

@@ -1,4 +1,7 @@
-"""Turns the part of a GraphDef that some tensors need into neutral nodes, inlining functions."""
+"""Turns the part of a GraphDef that some tensors need into neutral nodes.
+
+Calls are inlined, and the functions of conditionals and loops become subgraphs.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,12 +11,17 @@ import numpy as np
 
 from ...errors import InvalidModelError
 from ...limits import DEEPEST_CALL, MOST_NODES, Allowance, implied_elements
-from ..graph import Node, Tensor
+from ..graph import CASES, IFS, LOOPS, Node, Subgraph, Tensor, parameter
 from .protobuf import attributes, output_arguments, padded_elements, stated_attributes
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 _CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
-_IF_OPS = ("If", "StatelessIf")
+#: The attributes that name the functions of an operator with subgraphs.
+_SUBGRAPHS = {
+    **dict.fromkeys(IFS, ("then_branch", "else_branch")),
+    **dict.fromkeys(CASES, ("branches",)),
+    **dict.fromkeys(LOOPS, ("cond", "body")),
+}
 _FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this version of GraphDef, no sizes meant any shape
 
 Loader = Callable[[], np.ndarray]
@@ -27,17 +35,12 @@ class _Scope:
     function: Any = None
     arguments: dict[str, Tensor] = field(default_factory=dict)
     depth: int = 0
-    #: In a branch, a node that runs only when the branch is taken.
-    pivot: Node | None = None
+    #: In a subgraph, the start of each name. One such as `Assert` says nothing on its own.
+    prefix: str = ""
     nodes: dict[str, Node] = field(default_factory=dict)
     call_results: dict[tuple[str, int], Node] = field(default_factory=dict)
-    #: The scopes that a call or a conditional opens.
-    callees: dict[str, list["_Scope"]] = field(default_factory=dict)
-
-    @property
-    def prefix(self) -> str:
-        """Nodes in a branch have names such as `Assert`, which say nothing on their own."""
-        return f"{self.pivot.name}/" if self.pivot else ""
+    #: The scope that each call opens.
+    callees: dict[str, "_Scope"] = field(default_factory=dict)
 
 
 class GraphReader:
@@ -78,6 +81,8 @@ class GraphReader:
         if node_name in self._top.definitions:
             return self.tensor(name)
         found = [scope for scope in self._scopes if node_name in scope.definitions]
+        if found and all(scope.prefix for scope in found):
+            raise InvalidModelError(f"the tensor {name!r} is inside a conditional or a loop")
         if len(found) != 1:
             problem = "is in several functions" if found else "is not in the graph"
             raise InvalidModelError(f"the tensor {name!r} {problem}")
@@ -123,15 +128,15 @@ class GraphReader:
 
     def _output(self, scope: _Scope, name: str, port: int) -> Tensor:
         definition = self._definition(scope, name)
-        if not self._opens_scopes(definition):
+        if not self._is_call(definition):
             return self._node(scope, name)[port]
         if (name, port) not in scope.call_results:
             result = scope.call_results[name, port] = self._new_node(name, "Identity")
             self._queue.append(lambda: self._fill_call_result(scope, definition, result, port))
         return scope.call_results[name, port][0]
 
-    def _opens_scopes(self, definition: Any) -> bool:
-        return definition.op in (*_CALL_OPS, *_IF_OPS) or definition.op in self.functions
+    def _is_call(self, definition: Any) -> bool:
+        return definition.op in _CALL_OPS or definition.op in self.functions
 
     def _node(self, scope: _Scope, name: str) -> Node:
         if name in scope.arguments:
@@ -147,15 +152,15 @@ class GraphReader:
 
     def _fill(self, scope: _Scope, definition: Any, node: Node) -> None:
         node.controls = [self._node(scope, x[1:]) for x in definition.input if x.startswith("^")]
-        node.controls += [scope.pivot] if scope.pivot else []
-        if self._opens_scopes(definition):
+        if self._is_call(definition):
             # What is left of a call is its effects, such as assertions.
-            node.op, node.attrs = "ControlTrigger", {"pivot": scope.pivot}
-            for callee in self._callees(scope, definition):
-                effects = sorted(callee.function.control_ret.values())
-                node.controls += [self._node(callee, effect) for effect in effects]
+            node.op = "NoOp"
+            node.controls += self._effects(self._callee(scope, definition))
             return
         node.inputs = self._operands(scope, definition)
+        if node.op in _SUBGRAPHS:
+            self._fill_subgraphs(scope, definition, node)
+            return
         node.attrs = dict(self._attributes_of(scope, definition))
         is_resource = node.op == "VarHandleOp" or node.attrs.get("dtype") == "resource"
         is_known = scope is self._top and node.name in self._constants
@@ -188,42 +193,40 @@ class GraphReader:
             self._attributes[key] = attributes(definition)
         return self._attributes[key]
 
+    def _effects(self, callee: _Scope) -> list[Node]:
+        return [self._node(callee, name) for name in sorted(callee.function.control_ret.values())]
+
+    def _result(self, callee: _Scope, port: int) -> Tensor:
+        function, outputs = callee.function, callee.function.signature.output_arg
+        if port >= len(outputs) or outputs[port].name not in function.ret:
+            raise InvalidModelError(
+                f"the function {function.signature.name!r} has no output {port}"
+            )
+        return self._resolve(callee, function.ret[outputs[port].name])
+
     def _fill_call_result(self, scope: _Scope, definition: Any, result: Node, port: int) -> None:
-        returned = []
-        for callee in self._callees(scope, definition):
-            outputs = callee.function.signature.output_arg
-            if port >= len(outputs) or outputs[port].name not in callee.function.ret:
-                raise InvalidModelError(f"the call {definition.name!r} has no output {port}")
-            returned.append(self._resolve(callee, callee.function.ret[outputs[port].name]))
-        if len(returned) > 1:
-            returned = [Node(result.name, "Merge", returned)[0]]
-        result.inputs, result.controls = returned, [self._node(scope, definition.name)]
+        result.inputs = [self._result(self._callee(scope, definition), port)]
+        result.controls = [self._node(scope, definition.name)]
 
-    def _callees(self, scope: _Scope, definition: Any) -> list[_Scope]:
-        name = definition.name
-        if name in scope.callees:
-            return scope.callees[name]
-        operands, functions = self._operands(scope, definition), self._callee_names(definition)
-        if definition.op in _IF_OPS and operands:
-            predicate = operands[0]
-            pivot, *switches = (Node(name, "Switch", [x, predicate]) for x in operands)
-            callees = [
-                self._open(
-                    scope,
-                    function,
-                    [switch[side] for switch in switches],
-                    Node(name, "Identity", [pivot[side]]),
-                )
-                for function, side in zip(functions, (1, 0), strict=True)
-            ]
-        else:
-            callees = [self._open(scope, functions[0], operands, scope.pivot)]
-        scope.callees[name] = callees
-        return callees
+    def _fill_subgraphs(self, scope: _Scope, definition: Any, node: Node) -> None:
+        operands, subgraphs = node.inputs[node.op not in LOOPS :], []
+        for name in self._callee_names(definition):
+            self._nodes.take(len(operands))
+            parameters = [parameter(tensor.node.name) for tensor in operands]
+            callee = self._open(scope, name, [x[0] for x in parameters], f"{node.name}/")
+            ports = range(len(callee.function.signature.output_arg))
+            results = [self._result(callee, port) for port in ports]
+            subgraphs.append(Subgraph(parameters, results, self._effects(callee)))
+        values = [subgraphs] if node.op in CASES else subgraphs
+        node.attrs = dict(zip(_SUBGRAPHS[node.op], values, strict=True))
 
-    def _open(
-        self, caller: _Scope, name: str, operands: list[Tensor], pivot: Node | None
-    ) -> _Scope:
+    def _callee(self, scope: _Scope, definition: Any) -> _Scope:
+        if definition.name not in scope.callees:
+            [name], operands = self._callee_names(definition), self._operands(scope, definition)
+            scope.callees[definition.name] = self._open(scope, name, operands, scope.prefix)
+        return scope.callees[definition.name]
+
+    def _open(self, caller: _Scope, name: str, operands: list[Tensor], prefix: str) -> _Scope:
         function = self.functions.get(name)
         if function is None or len(function.signature.input_arg) != len(operands):
             raise InvalidModelError(f"the graph has no function {name!r} of {len(operands)} inputs")
@@ -231,7 +234,7 @@ class GraphReader:
         names = (argument.name for argument in function.signature.input_arg)
         definitions = {node.name: node for node in function.node_def}
         arguments = dict(zip(names, operands, strict=True))
-        self._scopes.append(_Scope(definitions, function, arguments, caller.depth + 1, pivot))
+        self._scopes.append(_Scope(definitions, function, arguments, caller.depth + 1, prefix))
         return self._scopes[-1]
 
     def _inlined_size(self, name: str, depth: int) -> int:
@@ -246,8 +249,9 @@ class GraphReader:
         return self._inlined_sizes[name]
 
     def _callee_names(self, definition: Any) -> list[str]:
-        if definition.op in _IF_OPS:
-            return [definition.attr[branch].func.name for branch in ("then_branch", "else_branch")]
+        if definition.op in _SUBGRAPHS:
+            values = [definition.attr[key] for key in _SUBGRAPHS[definition.op]]
+            return [f.name for value in values for f in value.list.func or [value.func]]
         return [definition.attr["f"].func.name if definition.op in _CALL_OPS else definition.op]
 
 

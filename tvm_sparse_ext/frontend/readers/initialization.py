@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from ..graph import Node, in_order, origin
+from ..graph import Node, in_order, origin, with_nested
 from .graph_def import GraphReader
 from .protobuf import op_definition
 
@@ -63,6 +63,15 @@ def apply_assignments(reader: GraphReader, roots: list[str], skipped: set[Node])
 def _may_change(step: Node, position: int, variable: Node) -> bool:
     if step.op in _READ_A_HANDLE:
         return False
+    if step.subgraphs:
+        places = (x.parameters[position - len(step.inputs)] for x in step.subgraphs)
+        inner = with_nested(root for x in step.subgraphs for root in x.roots)
+        handles = set(places)
+        return any(
+            origin(tensor).node in handles and _may_change(reader, place, variable)
+            for reader in inner
+            for place, tensor in enumerate(reader.inputs)
+        )
     if variable.attrs["is_resource"]:
         return True
     definition = op_definition(step.op)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ..graph import Graph, Node, Tensor, in_order
+from ..graph import Graph, Node, Tensor, with_nested
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _PASS_THROUGH = ("Identity", "StopGradient", "PreventGradient", "Snapshot")
@@ -31,7 +31,7 @@ _INCREASES = {"Log": True, "Log1p": True, "Sqrt": True, "Rsqrt": False}
 
 def rewrite_as_served(graph: Graph) -> None:
     """Rewrites the nodes of a TensorFlow graph in place."""
-    order = in_order(tensor.node for tensor in graph.outputs.values())
+    order = with_nested(tensor.node for tensor in graph.outputs.values())
     optimiser = _Optimiser(order, list(graph.outputs.values()))
     # TensorFlow folds constants first, and again after it has simplified the arithmetic.
     for rules in (_FOLDING_RULES, _ARITHMETIC_RULES, _FOLDING_RULES):
@@ -53,15 +53,16 @@ class _Optimiser:
     def _note(self, node: Node) -> None:
         sources = [tensor.node for tensor in node.inputs]
         self._readers.update(sources)
+        self._readers.update(result.node for part in node.subgraphs for result in part.results)
         if node.op == "Const":
             is_constant = not node.is_variable
         else:
             is_constant = (
-                bool(sources) and node.op != "Merge" and self._constants.issuperset(sources)
+                bool(sources) and not node.subgraphs and self._constants.issuperset(sources)
             )
         if is_constant and not node.is_variable:
             self._constants.add(node)
-        follows = node.op != "Placeholder" and self._ranked.issuperset(sources)
+        follows = node.op not in ("Placeholder", "Parameter") and self._ranked.issuperset(sources)
         if follows or node.op in _FIX_THE_RANK:
             self._ranked.add(node)
 

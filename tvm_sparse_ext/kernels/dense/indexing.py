@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tvm import te, tirx
 
 from ...ir.scalars import (
+    Buffer,
     Dim,
     Expr,
     any_of,
@@ -16,12 +17,14 @@ from ...ir.scalars import (
     maximum,
     minimum,
     outside,
+    product,
     ravel,
     same,
     select,
 )
+from ..language.primitives import Primitives
 from ..language.scalar import add, multiply
-from ..language.stage import injective
+from ..language.stage import injective, opaque
 
 
 def gather(data: te.Tensor, indices: te.Tensor, axis: int, batch_dims: int = 0) -> te.Tensor:
@@ -133,3 +136,18 @@ def one_hot(indices: te.Tensor, depth: Dim, on: te.Tensor, off: te.Tensor) -> te
         return select(equal(as_index(indices(*i[:-1])), i[-1]), on(), off())
 
     return injective("one_hot", [*indices.shape, depth], element)
+
+
+def write_rows(data: te.Tensor, rows: Dim, begin: Dim, *part: te.Tensor) -> te.Tensor:
+    """`data` and then zeros, up to `rows`, with `part` over those from `begin` on."""
+    dtype, width = str(data.dtype), product(data.shape[1:])
+
+    def body(k: Primitives, *buffers: Buffer) -> None:
+        old, *new, out = map(k.flat, buffers)
+        kept = k.let(old.shape[0])
+        k.map([kept], lambda i: k.store(out, i, old[i]))
+        k.map([out.shape[0] - kept], lambda i: k.store(out, kept + i, const(0, dtype)))
+        if new:
+            k.map(new[0].shape, lambda i: k.store(out, begin * width + i, new[0][i]))
+
+    return opaque("write_rows", [data, *part], [([rows, *data.shape[1:]], dtype)], body)[0]
