@@ -29,6 +29,8 @@ TARGETS = ["llvm", "emulated cuda", REAL_CUDA]
 TENSORFLOW_ERRORS = (
     tf.errors.InvalidArgumentError,
     tf.errors.InternalError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.DataLossError,
     tf.errors.OutOfRangeError,
 )
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}

@@ -120,6 +120,8 @@ class Table(Value):
     """A hash table: its distinct keys, and a value or a row of values for each."""
 
     contents: Sequence[np.ndarray] = ()
+    #: Keys that may not be looked up.
+    reserved: Sequence[Value] = ()
 
 
 @dataclass(eq=False)

@@ -6,7 +6,9 @@ from typing import Any
 
 from tvm import relax
 
+from . import text
 from .checks import after, check_all, check_sizes
+from .decoding import combine_sets, ctc_beam_search, ctc_greedy
 from .definition import emit
 from .dense import elementwise, reduce
 from .diagonal import matrix_diag_part, matrix_set_diag
@@ -14,6 +16,7 @@ from .embedding_bag import embedding_bags
 from .example import dense_feature, locate_features, sparse_feature
 from .fill_empty_rows import sparse_fill_empty_rows
 from .indexing import (
+    bitcast,
     broadcast,
     copy,
     from_scalars,
@@ -22,7 +25,9 @@ from .indexing import (
     in_bounds,
     one_hot,
     pad,
+    patches,
     pick,
+    scatter_rows,
     tile,
     weighted_index,
     window,
@@ -33,7 +38,7 @@ from .ordering import merge_rows, run_ids, search_sorted, sort_order, top_positi
 from .reshape import sparse_reshape
 from .segment import segment_count, segment_reduce
 from .selection import nonzero, unique
-from .sequences import cumsum, iota, partition, row_ids, stitch
+from .sequences import count_runs, cumsum, iota, partition, row_ids, run_indices, stitch
 from .strings import (
     as_string,
     cross_counts,
@@ -49,12 +54,17 @@ from .to_dense import sparse_to_dense
 __all__ = [
     "after",
     "as_string",
+    "bitcast",
     "broadcast",
     "check_all",
     "check_sizes",
+    "combine_sets",
     "copy",
+    "count_runs",
     "cross_counts",
     "cross_hashes",
+    "ctc_beam_search",
+    "ctc_greedy",
     "cumsum",
     "dense_feature",
     "elementwise",
@@ -81,10 +91,13 @@ __all__ = [
     "packed_matmul",
     "pad",
     "partition",
+    "patches",
     "pick",
     "reduce",
     "row_ids",
     "run_ids",
+    "run_indices",
+    "scatter_rows",
     "search_sorted",
     "segment_count",
     "segment_reduce",
@@ -95,6 +108,7 @@ __all__ = [
     "sparse_to_dense",
     "stitch",
     "string_spans",
+    "text",
     "tile",
     "top_positions",
     "unique",

@@ -1,5 +1,6 @@
 """Registers an operator with Relax from its builder, type relation and legalization."""
 
+import functools
 import itertools
 import types
 from collections.abc import Callable
@@ -146,6 +147,22 @@ class Operator:
     def _register(self, key: str, value: Any) -> None:
         """A later value replaces an earlier one, which TVM allows only at a higher level."""
         tvm.ir.register_op_attr(self._key, key, value, next(_levels))
+
+
+def kernel_operator(
+    kernel: Callable[..., Any], arguments: str, relation: Callable[..., Any]
+) -> Callable[..., relax.Call]:
+    """The builder of an operator that is one call of a kernel, whose name and docstring it has.
+    It takes the operands by position, and the kernel's other arguments by keyword."""
+    operator = Operator(kernel.__name__, arguments)
+    operator.relation(relation)
+    operator.is_kernel(kernel)
+
+    @functools.wraps(kernel)
+    def build(*operands: Any, **attributes: Any) -> relax.Call:
+        return operator(*operands, **attributes)
+
+    return operator.builder(build)
 
 
 def find_operator(name: str) -> Operator:

@@ -22,9 +22,12 @@ DENSE_FEATURE = Operator(
 )
 
 
+STEPS = kernels.STEPS
+
+
 def feature_rule(dtype: str, length: int | None, required: bool) -> list[int]:
     """`length` is None for a sparse feature, and negative where any multiple will do."""
-    return [kernels.KINDS[dtype], length or 0, (length is not None) + required]
+    return [kernels.KINDS.get(dtype, 0), length or 0, (length is not None) + required]
 
 
 @LOCATE_FEATURES.builder
@@ -35,6 +38,7 @@ def locate_features(
     rules: Expr,
     demands: Sequence[str],
     *,
+    part: str = "example",
     node: str = "",
 ) -> relax.Call:
     """Checks the records, and gives the spans, starts and sizes of the features.
@@ -42,12 +46,12 @@ def locate_features(
     `table` holds their names, as for `find_keys`. Each has a row from `feature_rule`, and a
     demand, which is what to say of a record that breaks it.
     """
-    return LOCATE_FEATURES(data, records, table, rules, demands=demands, node=node)
+    return LOCATE_FEATURES(data, records, table, rules, demands=demands, part=part, node=node)
 
 
 @LOCATE_FEATURES.relation
 def _locate_type(
-    data: Expr, records: Expr, *_tables: Expr, demands: Sequence[str], node: str = ""
+    data: Expr, records: Expr, *_tables: Expr, demands: Sequence[str], **_options: str
 ) -> list[Any]:
     [batch], width = strings_shape(data, records), len(demands)
     return [tensor_type(s, "int64") for s in ([width, batch], [width * batch + 1], [2 * width])]

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ..ir.scalars import Dim, Expr, all_of, as_expr, dtype_of, static
+from ..ir.scalars import Dim, Expr, all_of, as_expr, dtype_of, same_shape, static
 from ..ir.values import constant_array, is_constant, shape_of, tensor_type
-from ..kernels.dense import checks
+from ..kernels.dense import checks, scatter
 from ..kernels.dense import indexing as kernels
 from .checks import after, equal_shapes, require
-from .definition import Operator
+from .definition import Operator, kernel_operator
 from .kernel_calls import call_kernel, emit_kernel
 from .operands import INDEX_DTYPES, as_shape, expect, tensor_shape
 from .traits import Trait
@@ -230,3 +230,30 @@ WINDOW.is_kernel(kernels.window)
 BROADCAST.is_kernel(kernels.broadcast)
 TILE.is_kernel(kernels.tile)
 FROM_SCALARS.is_kernel(kernels.from_scalars)
+
+
+def _patches_type(
+    images: Expr, rows: Expr, columns: Expr, window: Sequence[int], **_steps: Any
+) -> Any:
+    batch, _, _, channels = tensor_shape(images, "images", [4])
+    return tensor_type([batch, rows, columns, *window, channels], dtype_of(images))
+
+
+def _scattered_type(data: Expr, places: Expr, updates: Expr, how: str) -> Any:
+    expected = [*tensor_shape(places, "places", [1], ["int64"]), tensor_shape(data, "data", [2])[1]]
+    shape = tensor_shape(updates, "updates", [2], [dtype_of(data)])
+    expect(same_shape(shape, expected) and how in scatter.UPDATES, "the updates must fit")
+    return data.ty
+
+
+patches = kernel_operator(
+    kernels.patches, "images: Tensor, rows: Scalar, columns: Scalar", _patches_type
+)
+bitcast = kernel_operator(
+    kernels.bitcast,
+    "data: Tensor, count: Scalar",
+    lambda _, count, dtype: tensor_type([count], dtype),
+)
+scatter_rows = kernel_operator(
+    scatter.scatter_rows, "data: Tensor, places: Tensor, updates: Tensor", _scattered_type
+)

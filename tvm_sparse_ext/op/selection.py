@@ -7,13 +7,14 @@ from tvm import relax
 from ..ir.scalars import Expr, dtype_of, symbol
 from ..ir.values import fields, tensor_type
 from ..kernels.sparse import selection as kernels
+from ..kernels.text.strings import first_equal_strings
 from .checks import with_sizes
 from .definition import Operator
 from .kernel_calls import call_kernel, emit_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape
 
 NONZERO = Operator("nonzero", "data: Tensor")
-UNIQUE = Operator("unique", "data: Tensor")
+UNIQUE = Operator("unique", "data: Tensor, *text: Tensor")
 
 
 @NONZERO.builder
@@ -36,20 +37,24 @@ def _legalize_nonzero(bb: relax.BlockBuilder, data: Expr, node: str = "") -> Exp
 
 
 @UNIQUE.builder
-def unique(data: Expr, index_dtype: str = "int32", *, node: str = "") -> relax.Call:
-    """The distinct values of a vector in order of appearance, and each element's place in them."""
-    return UNIQUE(data, index_dtype=index_dtype, node=node)
+def unique(data: Expr, index_dtype: str = "int32", *text: Expr, node: str = "") -> relax.Call:
+    """The distinct values of a vector in order of appearance, and each element's place in them.
+    With the bytes of a `text`, the values are its spans."""
+    return UNIQUE(data, *text, index_dtype=index_dtype, node=node)
 
 
 @UNIQUE.relation
-def _unique_type(data: Expr, index_dtype: str, node: str = "") -> list[Any]:
+def _unique_type(data: Expr, *_text: Expr, index_dtype: str, node: str = "") -> list[Any]:
     shape = tensor_shape(data, "data", [1])
     expect(index_dtype in INDEX_DTYPES, "index_dtype must be int32 or int64")
     return [tensor_type([symbol("distinct")], dtype_of(data)), tensor_type(shape, index_dtype)]
 
 
 @UNIQUE.legalization
-def _legalize_unique(bb: relax.BlockBuilder, data: Expr, index_dtype: str, node: str = "") -> Expr:
-    size, firsts = fields(bb, emit_kernel(bb, kernels.first_occurrences, data))
+def _legalize_unique(
+    bb: relax.BlockBuilder, data: Expr, *text: Expr, index_dtype: str, node: str = ""
+) -> Expr:
+    find = first_equal_strings if text else kernels.first_occurrences
+    size, firsts = fields(bb, emit_kernel(bb, find, data, *text))
     firsts, [distinct] = with_sizes(bb, firsts, size, "distinct")
     return call_kernel(bb, kernels.unique, data, firsts, distinct, index_dtype)

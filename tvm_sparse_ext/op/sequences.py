@@ -11,7 +11,7 @@ from ..ir.scalars import Dim, Expr, dtype_of, same_shape, symbol
 from ..ir.values import fields, shape_of, tensor_type
 from ..kernels.dense import sequences as kernels
 from .checks import after, with_sizes
-from .definition import Operator
+from .definition import Operator, kernel_operator
 from .dense import reduce
 from .indexing import pick, window
 from .kernel_calls import emit_kernel
@@ -37,9 +37,17 @@ def _iota_type(count: Expr) -> Any:
 
 
 @CUMSUM.builder
-def cumsum(data: Expr, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> relax.Call:
-    """Running sums along `axis`."""
-    return CUMSUM(data, axis=axis, exclusive=exclusive, reverse=reverse)
+def cumsum(
+    data: Expr,
+    axis: int = 0,
+    exclusive: bool = False,
+    reverse: bool = False,
+    multiplies: bool = False,
+) -> relax.Call:
+    """Running sums along `axis`, or products."""
+    return CUMSUM(
+        data, axis=axis, exclusive=exclusive, reverse=reverse, multiplies=multiplies or None
+    )
 
 
 @CUMSUM.relation
@@ -63,6 +71,17 @@ def _row_ids_type(splits: Expr, count: Expr, node: str = "") -> Any:
 IOTA.is_kernel(kernels.iota)
 CUMSUM.is_kernel(kernels.cumsum)
 ROW_IDS.is_kernel(kernels.row_ids)
+
+
+def _runs_type(lengths: Expr) -> list[Any]:
+    [count] = tensor_shape(lengths, "lengths", [1], ["int64"])
+    return [tensor_type([count + 1], "int64"), tensor_type([2], "int64")]
+
+
+count_runs = kernel_operator(kernels.count_runs, "lengths: Tensor", _runs_type)
+run_indices = kernel_operator(
+    kernels.run_indices, "splits: Tensor, count: Scalar", lambda _, n: tensor_type([n, 2], "int64")
+)
 
 
 @PARTITION.builder

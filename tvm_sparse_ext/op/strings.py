@@ -148,14 +148,14 @@ def _counts_type(rows: Expr, batch: Expr) -> list[Any]:
 
 @CROSS_HASHES.builder
 def cross_hashes(
-    values: Sequence[Expr], starts: Expr, indices: Expr, key: int, buckets: int
+    values: Sequence[Expr], starts: Expr, indices: Expr, key: int | None, buckets: int
 ) -> relax.Call:
     """SparseCross's hash of the combinations at `indices`, which `cross_counts` has counted."""
     return CROSS_HASHES(values, starts, indices, key=key, buckets=buckets)
 
 
 @CROSS_HASHES.relation
-def _hashes_type(_values: Expr, _starts: Expr, indices: Expr, key: int, buckets: int) -> Any:
+def _hashes_type(_values: Expr, _starts: Expr, indices: Expr, **_hashing: int) -> Any:
     return tensor_type(tensor_shape(indices, "indices", [2], ["int64"])[:1], "int64")
 
 

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-from ... import op
 from ...errors import UnsupportedOpError
 from ...ir.scalars import is_float
 from ...op.operands import expect
@@ -22,8 +21,9 @@ from ..library.arithmetic import (
     select_v2,
     with_number,
 )
+from ..library.shapes import bitcast
+from ..library.text import equal_strings
 from ..registry import EVERY, converter
-from ..string_values import as_spans
 from ..values import Value
 
 
@@ -40,10 +40,7 @@ def elementwise(c: Context, *values: Value, incompatible_shape_error: bool = Tru
 def _compare_strings(c: Context, values: Sequence[Value]) -> Value:
     if c.op not in ("Equal", "NotEqual"):
         raise UnsupportedOpError("on strings")
-    (data, spans), (other_data, other_spans) = (as_spans(c, value) for value in values)
-    shape = c.common_shape(spans.shape, other_spans.shape)
-    spans, other_spans = (c.broadcast_to(x, shape) for x in (spans, other_spans))
-    same = c.apply(op.equal_strings, data, spans, other_data, other_spans)
+    same = equal_strings(c, *values)
     return same if c.op == "Equal" else compute(c, "LogicalNot", same)
 
 
@@ -74,7 +71,7 @@ def clip_by_value(c: Context, x: Value, low: Value, high: Value) -> Value:
     return c.apply(scalar_function("clip"), x, low, high)
 
 
-@converter("AddN", elementwise=True)
+@converter("AddN", "AccumulateNV2", ignores=["shape"], elementwise=True)
 def add_n(c: Context, first: Value, *others: Value) -> Value:
     terms = [c.with_shape(other, first.shape, "each operand") for other in others]
     return functools.reduce(functools.partial(compute, c, "AddV2"), terms, first)
@@ -126,3 +123,14 @@ def select_rows(c: Context, condition: Value, x: Value, y: Value) -> Value:
     elif condition.rank:
         condition = c.with_shape(condition, x.shape, "the condition")
     return select_v2(c, condition, x, y)
+
+
+@converter("CheckNumerics", "CheckNumericsV2", keeps_shape=True)
+def check_numerics(c: Context, x: Value, *, message: str) -> Value:
+    c.require_all(compute(c, "IsFinite", x), f"{message[:200]!r}: the tensor has NaN or infinity")
+    return x
+
+
+@converter("Bitcast")
+def bitcast_(c: Context, x: Value, *, type: str) -> Value:
+    return bitcast(c, x, type)

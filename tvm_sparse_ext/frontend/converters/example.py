@@ -1,131 +1,24 @@
-"""ParseExample."""
+"""ParseExample and ParseSequenceExample, in all their versions."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ... import op
-from ...errors import UnsupportedOpError
-from ...ir.scalars import Dim, static
-from ...ir.values import read_sizes
-from ...op.example import feature_rule
-from ...op.operands import expect
+from ...ir.scalars import Dim
+from ...op.example import STEPS
 from ..context import Context
-from ..library.arithmetic import cast, compute
-from ..library.shapes import window
-from ..library.tables import indexed
+from ..library.arithmetic import Term, cast
+from ..library.indexing import gather
+from ..library.lists import zeros
+from ..library.ragged import neighbours
+from ..library.records import Feature, Records, Shape, feature_names
+from ..library.shapes import column, iota, pack, vector
+from ..library.text import as_bytes
 from ..registry import converter
-from ..string_values import as_spans, from_spans, together
+from ..string_values import moved
 from ..values import Value
-
-Shape = Sequence[int | None]
-
-
-class _Feature(NamedTuple):
-    name: bytes
-    dtype: str
-    #: For a dense feature. Its first size may be open.
-    shape: Shape | None = None
-    default: Value | None = None
-
-    @property
-    def is_padded(self) -> bool:
-        return bool(self.shape) and None in (self.shape or ())[:1]
-
-    @property
-    def length(self) -> int:
-        return math.prod(size for size in self.shape or () if size is not None)
-
-    def rule(self) -> list[int]:
-        if self.default is None:
-            return feature_rule(self.dtype, None, False)
-        if self.is_padded:
-            return feature_rule(self.dtype, -self.length, False)
-        return feature_rule(self.dtype, self.length, static(self.default.size) == 0)
-
-    def demand(self) -> str:
-        amount = "" if self.shape is None else f"{'a multiple of ' * self.is_padded}{self.length} "
-        name = self.name.decode(errors="backslashreplace")
-        return f"does not have {amount}{self.dtype} values for the feature {name!r}"
-
-
-def _names(*keys: Value) -> list[bytes]:
-    if not all(key.is_constant for key in keys):
-        raise UnsupportedOpError("with feature names known only at run time")
-    return [name for key in keys for name in np.asarray(key.elements).flat]
-
-
-class _Records:
-    def __init__(self, c: Context, records: Value, features: list[_Feature]) -> None:
-        expect(
-            records.dtype == "string" and records.rank <= 1,
-            "the records must be a vector of strings",
-        )
-        expect(0 < len({f.name for f in features}) == len(features), "the features must differ")
-        self.c, self.lead = c, list(records.shape)
-        self.data, spans = as_spans(c, records)
-        order, table = indexed(np.array([f.name for f in features], object))
-        stored = [features[i] for i in order]
-        self.places = {feature.name: place for place, feature in enumerate(stored)}
-        rules = Value.of_array(np.array([f.rule() for f in stored], "int64"))
-        spans, demands = c.reshape(spans, [records.size]), [f.demand() for f in stored]
-        self.spans, self.starts, sizes = c.apply(
-            op.locate_features, self.data, spans, table, rules, demands, node=c.node
-        )
-        c.tokens.append(c.tensor(sizes))
-        self.sizes, _ = read_sizes(c.bb, c.tensor(sizes), "values")
-        c.note_sizes(self.sizes)
-
-    def _find(self, feature: _Feature) -> tuple[Value, Dim, Dim]:
-        """A feature's place, the number of its values, and its longest list."""
-        place = self.places[feature.name]
-        return self.c.scalar(place, "int64"), self.sizes[2 * place], self.sizes[2 * place + 1]
-
-    def sparse(self, feature: _Feature) -> list[Value]:
-        c, (place, count, longest) = self.c, self._find(feature)
-        indices, values = c.apply(
-            op.sparse_feature, self.data, self.spans, self.starts, place, count, feature.dtype
-        )
-        return [
-            indices if self.lead else window(c, indices, [0, 1], [count, 1]),
-            from_spans(c, self.data, values) if feature.dtype == "string" else values,
-            Value.of_elements([*self.lead, longest], "int64"),
-        ]
-
-    def splits(self, feature: _Feature, dtype: str) -> Value:
-        c, batch = self.c, self.spans.shape[1]
-        if not self.lead:
-            raise UnsupportedOpError("with a ragged feature of a single record")
-        first = self.places[feature.name] * batch
-        own, base = (window(c, self.starts, [first], [c.name_size(n)]) for n in (batch + 1, 1))
-        return cast(c, compute(c, "Sub", own, base), DstT=dtype)
-
-    def dense(self, feature: _Feature) -> Value:
-        c, (place, _, longest) = self.c, self._find(feature)
-        data, default = self.data, feature.default
-        assert default is not None and feature.shape is not None
-        if feature.dtype == "string":  # with the records first, their spans stay as they are
-            data, (_, default) = together(c, [from_spans(c, data, self.spans), default])
-        width: Dim = feature.length
-        shape: list[Dim] = list(feature.shape)
-        allowed = [1] if feature.is_padded else [0, width]
-        expect(static(default.size) in allowed, "a default must have the shape of its feature")
-        default = (
-            c.reshape(default, [default.size])
-            if default.size
-            else c.reshape(c.scalar(0, default.dtype), [1])
-        )
-        if feature.is_padded:
-            width, shape[0] = longest, c.name_size(longest // max(feature.length, 1))
-        rows = c.apply(
-            op.dense_feature, self.data, self.spans, place, default, width, feature.dtype
-        )
-        if feature.is_padded and feature.length > 1:
-            rows = c.relabel(rows, [rows.shape[0], shape[0] * feature.length])
-        values = c.reshape(rows, [*self.lead, *shape])
-        return from_spans(c, data, values) if feature.dtype == "string" else values
 
 
 @converter("ParseExampleV2", ignores=["num_sparse"], ranks={0: 1}, strings=True)
@@ -142,21 +35,45 @@ def parse_example_v2(
     ragged_value_types: Sequence[str] = (),
     ragged_split_types: Sequence[str] = (),
 ) -> list[Value]:
-    sparse, ragged = (
-        [_Feature(*pair) for pair in zip(_names(keys), dtypes, strict=True)]
-        for keys, dtypes in ((sparse_keys, sparse_types), (ragged_keys, ragged_value_types))
-    )
-    dense = [
-        _Feature(name, default.dtype, shape, default)
-        for name, shape, default in zip(_names(dense_keys), dense_shapes, defaults, strict=True)
-    ]
-    parsed = _Records(c, records, [*sparse, *dense, *ragged])
-    triples = list(map(parsed.sparse, sparse))
+    sparse = _features(feature_names(sparse_keys), sparse_types)
+    dense = _dense_features(feature_names(dense_keys), dense_shapes, defaults)
+    ragged = _features(feature_names(ragged_keys), ragged_value_types)
+    return _read(c, records, "example", sparse, dense, ragged, ragged_split_types)
+
+
+def _features(names: Sequence[bytes], dtypes: Sequence[str]) -> list[Feature]:
+    return [Feature(*pair) for pair in zip(names, dtypes, strict=True)]
+
+
+def _dense_features(
+    names: Sequence[bytes], shapes: Sequence[Shape], defaults: Sequence[Value]
+) -> list[Feature]:
+    triples = zip(names, shapes, defaults, strict=True)
+    return [Feature(name, default.dtype, shape, default) for name, shape, default in triples]
+
+
+def _by_part(groups: Sequence[Sequence[Value]]) -> list[Value]:
+    """The first value of each group, then the second of each, and so on."""
+    return [value for alike in zip(*groups, strict=True) for value in alike]
+
+
+def _read(
+    c: Context,
+    records: Value,
+    part: str,
+    sparse: list[Feature],
+    dense: list[Feature],
+    ragged: Sequence[Feature] = (),
+    split_types: Sequence[str] = (),
+) -> list[Value]:
+    if part == "context" and not (sparse or dense or ragged):
+        return []
+    parsed = Records(c, records, [*sparse, *dense, *ragged], part)
     return [
-        *(triple[part] for part in range(3) for triple in triples),
+        *_by_part(list(map(parsed.sparse, sparse))),
         *map(parsed.dense, dense),
         *(parsed.sparse(feature)[1] for feature in ragged),
-        *map(parsed.splits, ragged, ragged_split_types),
+        *map(parsed.splits, ragged, split_types),
     ]
 
 
@@ -169,15 +86,219 @@ def parse_example(
     sparse_types: Sequence[str] = (),
     dense_shapes: Sequence[Shape] = (),
 ) -> list[Value]:
-    count = len(sparse_types) + len(dense_shapes)
-    groups = operands[: len(sparse_types)], operands[len(sparse_types) : count], ()
-    keys = (Value.of_array(np.array(_names(*group), object)) for group in groups)
-    return parse_example_v2(
+    first, end = len(sparse_types), len(sparse_types) + len(dense_shapes)
+    dense = _dense_features(feature_names(*operands[first:end]), dense_shapes, operands[end:])
+    return _read(
+        c, records, "example", _features(feature_names(*operands[:first]), sparse_types), dense
+    )
+
+
+@converter("ParseSingleExample", ignores=["num_sparse"], ranks={0: 0}, strings=True)
+def parse_single_example(
+    c: Context,
+    record: Value,
+    *defaults: Value,
+    sparse_keys: Sequence[str],
+    dense_keys: Sequence[str],
+    sparse_types: Sequence[str],
+    dense_shapes: Sequence[Shape],
+) -> list[Value]:
+    dense = _dense_features(list(map(as_bytes, dense_keys)), dense_shapes, defaults)
+    return _read(
+        c, record, "example", _features(list(map(as_bytes, sparse_keys)), sparse_types), dense
+    )
+
+
+class _FeatureLists:
+    """The feature lists of SequenceExamples. Each step of one is then read as a record."""
+
+    def __init__(
+        self, c: Context, records: Value, names: Sequence[bytes], required: Collection[bytes]
+    ) -> None:
+        self._c, absent = c, Value.of_array(np.zeros(0, "int64"))
+        self._lists = {x: Feature(x, STEPS, (), absent if x in required else None) for x in names}
+        self._records = Records(c, records, list(self._lists.values()), "lists")
+
+    def _steps(self, feature: Feature) -> tuple[Value, Records, Dim]:
+        indices, steps, longest = self._records.steps(self._lists[feature.name])
+        return indices, Records(self._c, steps, [feature], "step"), longest
+
+    def _splits(self, feature: Feature, dtype: str = "int64") -> Value:
+        return self._records.splits(self._lists[feature.name], dtype)
+
+    def sparse(self, feature: Feature) -> list[Value]:
+        c, lead = self._c, self._records.lead
+        places, steps, longest = self._steps(feature)
+        indices, values, shape = steps.sparse(feature)
+        outer = gather(c, places, column(c, indices, 0))
+        columns = [
+            *(column(c, outer, axis) for axis in range(1 - len(lead), 2)),
+            column(c, indices, 1),
+        ]
+        return [pack(c, *columns, axis=1), values, vector([*lead, longest, c.sizes(shape)[1]])]
+
+    def dense(self, feature: Feature) -> list[Value]:
+        """The steps, padded with zeros, and the number of them in each record."""
+        c, lead = self._c, self._records.lead
+        _, steps, longest = self._steps(feature)
+        starts, ends = (
+            Term(c, c.reshape(x, [*lead, 1])) for x in neighbours(c, self._splits(feature))
+        )
+        places = starts + iota(c, longest)
+        picked = places.where(places < ends, -1).value
+        padded = moved(
+            c, steps.dense(feature), lambda x: c.apply(op.pick, x, picked, c.scalar(0, x.dtype))
+        )
+        return [padded, c.reshape((ends - starts).value, lead)]
+
+    def ragged(self, feature: Feature, split_type: str) -> list[Value]:
+        steps = self._steps(feature)[1]
+        return [
+            steps.sparse(feature)[1],
+            self._splits(feature, split_type),
+            steps.splits(feature, split_type),
+        ]
+
+
+def _read_lists(
+    c: Context,
+    records: Value,
+    sparse: list[Feature],
+    dense: list[Feature],
+    optional: Collection[bytes],
+    ragged: Sequence[Feature] = (),
+    split_types: Sequence[str] = (),
+) -> list[Value]:
+    if not (names := [feature.name for feature in (*sparse, *dense, *ragged)]):
+        return []
+    parsed = _FeatureLists(c, records, names, {feature.name for feature in dense} - set(optional))
+    groups = (
+        map(parsed.sparse, sparse),
+        map(parsed.dense, dense),
+        map(parsed.ragged, ragged, split_types),
+    )
+    return [value for group in groups for value in _by_part(list(group))]
+
+
+def _dense_lists(
+    c: Context, names: Sequence[bytes], dtypes: Sequence[str], shapes: Sequence[Shape]
+) -> list[Feature]:
+    return _dense_features(names, shapes, [zeros(c, [0], dtype) for dtype in dtypes])
+
+
+_COUNTS = ["Ncontext_sparse", "Ncontext_dense", "Nfeature_list_sparse", "Nfeature_list_dense"]
+
+
+@converter(
+    "ParseSequenceExampleV2", ignores=set(_COUNTS) - {"Ncontext_dense"}, ranks={0: 1}, strings=True
+)
+def parse_sequence_example_v2(
+    c: Context,
+    records: Value,
+    _names_for_errors: Value,
+    *operands: Value,
+    context_sparse_types: Sequence[str] = (),
+    context_ragged_value_types: Sequence[str] = (),
+    context_ragged_split_types: Sequence[str] = (),
+    context_dense_shapes: Sequence[Shape] = (),
+    feature_list_dense_types: Sequence[str] = (),
+    feature_list_sparse_types: Sequence[str] = (),
+    feature_list_ragged_value_types: Sequence[str] = (),
+    feature_list_ragged_split_types: Sequence[str] = (),
+    feature_list_dense_shapes: Sequence[Shape] = (),
+) -> list[Value]:
+    sparse, dense, ragged, sparse_lists, dense_lists, ragged_lists = map(
+        feature_names, operands[:6]
+    )
+    may_miss = c.integers(cast(c, operands[6], DstT="int64"), "optional lists")
+    context = _read(
         c,
         records,
-        names,
-        *keys,
-        *operands[count:],
-        sparse_types=sparse_types,
-        dense_shapes=dense_shapes,
+        "context",
+        _features(sparse, context_sparse_types),
+        _dense_features(dense, context_dense_shapes, operands[7:]),
+        _features(ragged, context_ragged_value_types),
+        context_ragged_split_types,
     )
+    return context + _read_lists(
+        c,
+        records,
+        _features(sparse_lists, feature_list_sparse_types),
+        _dense_lists(c, dense_lists, feature_list_dense_types, feature_list_dense_shapes),
+        list(itertools.compress(dense_lists, may_miss)),
+        _features(ragged_lists, feature_list_ragged_value_types),
+        feature_list_ragged_split_types,
+    )
+
+
+@converter("ParseSequenceExample", ignores=_COUNTS, ranks={0: 1}, strings=True)
+def parse_sequence_example(
+    c: Context,
+    records: Value,
+    _names_for_errors: Value,
+    *defaults: Value,
+    feature_list_dense_missing_assumed_empty: Sequence[str],
+    context_sparse_keys: Sequence[str],
+    context_dense_keys: Sequence[str],
+    feature_list_sparse_keys: Sequence[str],
+    feature_list_dense_keys: Sequence[str],
+    context_sparse_types: Sequence[str] = (),
+    context_dense_shapes: Sequence[Shape] = (),
+    feature_list_sparse_types: Sequence[str] = (),
+    feature_list_dense_types: Sequence[str] = (),
+    feature_list_dense_shapes: Sequence[Shape] = (),
+) -> list[Value]:
+    keys = (
+        context_sparse_keys,
+        context_dense_keys,
+        feature_list_sparse_keys,
+        feature_list_dense_keys,
+    )
+    sparse, dense, sparse_lists, dense_lists = (list(map(as_bytes, own)) for own in keys)
+    context = (
+        _features(sparse, context_sparse_types),
+        _dense_features(dense, context_dense_shapes, defaults),
+    )
+    return _read(c, records, "context", *context) + _read_lists(
+        c,
+        records,
+        _features(sparse_lists, feature_list_sparse_types),
+        _dense_lists(c, dense_lists, feature_list_dense_types, feature_list_dense_shapes),
+        list(map(as_bytes, feature_list_dense_missing_assumed_empty)),
+    )
+
+
+@converter("ParseSingleSequenceExample", ranks={0: 0}, strings=True)
+def parse_single_sequence_example(
+    c: Context,
+    record: Value,
+    optional: Value,
+    *operands: Value,
+    context_sparse_types: Sequence[str] = (),
+    context_dense_shapes: Sequence[Shape] = (),
+    feature_list_sparse_types: Sequence[str] = (),
+    feature_list_dense_types: Sequence[str] = (),
+    feature_list_dense_shapes: Sequence[Shape] = (),
+) -> list[Value]:
+    rest = iter(operands)
+    counted = (
+        context_sparse_types,
+        context_dense_shapes,
+        feature_list_sparse_types,
+        feature_list_dense_types,
+    )
+    sparse, dense, sparse_lists, dense_lists = [
+        feature_names(*itertools.islice(rest, len(own))) for own in counted
+    ]
+    context = (
+        _features(sparse, context_sparse_types),
+        _dense_features(dense, context_dense_shapes, list(rest)[:-1]),
+    )
+    results = _read(c, record, "context", *context) + _read_lists(
+        c,
+        record,
+        _features(sparse_lists, feature_list_sparse_types),
+        _dense_lists(c, dense_lists, feature_list_dense_types, feature_list_dense_shapes),
+        feature_names(optional),
+    )
+    return results[: len(results) - len(dense_lists)]  # it gives no lengths

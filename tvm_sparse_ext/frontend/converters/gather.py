@@ -51,7 +51,7 @@ def gather_nd(c: Context, x: Value, indices: Value, *, bad_indices_policy: str =
 converter("Where")(where)
 
 
-converter("Unique", ranks={0: 1})(unique)
+converter("Unique", ranks={0: 1}, strings=True)(unique)
 
 
 @converter("ListDiff")

@@ -1,13 +1,13 @@
 """Matrix products and diagonals."""
 
 from ... import op
-from ...ir.scalars import all_of, any_of, describe, equal, maximum, select
+from ...ir.scalars import all_of, any_of, describe, equal, maximum, product, select
 from ...op.diagonal import band_ends
 from ...op.operands import expect
 from ..context import Context
 from ..library.arithmetic import cast, compute, select_v2
 from ..library.reductions import matrix_product
-from ..library.shapes import iota
+from ..library.shapes import flatten, iota
 from ..registry import EVERY, converter
 from ..values import Value
 
@@ -95,3 +95,19 @@ def matrix_band_part(c: Context, x: Value, lower: Value, upper: Value) -> Value:
         compute(c, "LessEqual", offsets, last),
     )
     return select_v2(c, inside, x, c.scalar(0, x.dtype))
+
+
+@converter("Diag")
+def diag(c: Context, x: Value) -> Value:
+    expect(x.rank > 0, "the diagonal must not be a scalar")
+    return c.reshape(matrix_diag(c, flatten(c, x, x.rank)), [*x.shape, *x.shape])
+
+
+@converter("DiagPart")
+def diag_part(c: Context, x: Value) -> Value:
+    expect(x.rank > 0 and x.rank % 2 == 0, "the input must have an even rank")
+    half = x.shape[: x.rank // 2]
+    square = c.reshape(
+        c.with_shape(x, [*half, *half], "the input"), [c.name_size(product(half))] * 2
+    )
+    return c.reshape(c.relabel(matrix_diag_part(c, square), square.shape[:1]), half)

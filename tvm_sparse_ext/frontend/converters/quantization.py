@@ -1,12 +1,12 @@
-"""The steps that the TFLite reader puts around each quantised operator."""
+"""Quantisation: TensorFlow's operators, and the steps around each quantised one of TFLite."""
 
 from typing import Any
 
 import numpy as np
-from tvm import relax
 
+from ...op.operands import expect
 from ..context import Context
-from ..library.arithmetic import cast, compute, divide, select_v2
+from ..library.arithmetic import Term, cast, compute
 from ..registry import converter
 from ..values import Value
 
@@ -22,16 +22,68 @@ def dequantize(c: Context, x: Value, *, scale: Any, zero_point: Any) -> Value:
 
 @converter("TFLiteQuantize")
 def quantize(c: Context, x: Value, *, scale: Any, zero_point: Any, dtype: str) -> Value:
-    def number(value: Any) -> Value:
-        return c.scalar(value, "float32")
+    limits, scaled = np.iinfo(dtype), Term(c, x).cast("float32") / scale
+    return (scaled.round() + zero_point).clip(limits.min, limits.max).cast(dtype).value
 
-    scaled = divide(c, cast(c, x, DstT="float32"), number(scale))
-    # TFLite rounds halves away from zero.
-    half = select_v2(c, compute(c, "Less", scaled, number(0)), number(-0.5), number(0.5))
-    rounded = c.apply(relax.op.trunc, compute(c, "AddV2", scaled, half))
-    shifted = compute(c, "AddV2", rounded, number(zero_point))
-    limits = np.iinfo(dtype)
-    clipped = compute(
-        c, "Minimum", compute(c, "Maximum", shifted, number(limits.min)), number(limits.max)
+
+def _along(c: Context, x: Value, axis: int, *bounds: Value) -> list[Term]:
+    """Scalars for an axis of -1, else vectors that broadcast along that axis of `x`."""
+    if axis == -1:
+        return [Term(c, c.reshape(c.with_shape(b, [1] * b.rank, "each bound"), [])) for b in bounds]
+    size, ones = x.shape[c.axis(axis, x.rank)], [1] * (x.rank - 1 - axis)
+    return [
+        Term(c, c.reshape(c.with_shape(b, [size], "each bound"), [size, *ones])) for b in bounds
+    ]
+
+
+@converter("Dequantize")
+def dequantize_range(
+    c: Context,
+    x: Value,
+    *bounds: Value,
+    mode: str = "MIN_COMBINED",
+    narrow_range: bool = False,
+    axis: int = -1,
+    dtype: str = "float32",
+) -> Value:
+    (low, high), limits = _along(c, x, axis, *bounds), np.iinfo(x.dtype)
+    numbers, step = Term(c, x).cast("float32"), (high - low) / (limits.max - limits.min)
+    if mode == "SCALED":
+        step = high / limits.max
+        real = numbers * (
+            step.apply("Maximum", low / (limits.min + narrow_range)) if limits.min else step
+        )
+    elif mode == "MIN_FIRST":
+        first = low.where(step.apply("Equal", 0), (low / step).round() * step)
+        real = numbers * step + (first - step * limits.min)
+    else:
+        real = (numbers - limits.min) * step + low
+    return real.cast(dtype).value
+
+
+@converter(
+    "FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"
+)
+def fake_quantize(
+    c: Context,
+    x: Value,
+    *bounds: Value,
+    min: float = -6,
+    max: float = 6,
+    num_bits: int = 8,
+    narrow_range: bool = False,
+) -> Value:
+    """The range is first nudged, so that zero is one of its steps."""
+    expect(2 <= num_bits <= 16 and min < max, "there must be 2 to 16 bits, and a range")
+    bounds = bounds or (c.scalar(min, "float32"), c.scalar(max, "float32"))
+    low, high = _along(c, x, x.rank - 1 if c.op.endswith("Channel") else -1, *bounds)
+    first, last = int(narrow_range), 2**num_bits - 1
+    step, per_unit = (
+        (high - low) / (last - first),
+        Term(c, c.scalar(last - first, "float32")) / (high - low),
     )
-    return cast(c, clipped, DstT=dtype)
+    zero = (-(low / step) + first).clip(first, last).round()
+    lowest, highest = (-zero + first) * step, (-zero + last) * step
+    offset = (-lowest * per_unit + 0.5).apply("Floor")
+    steps = ((Term(c, x).clip(lowest, highest) - lowest) * per_unit - offset + 0.5).apply("Floor")
+    return (steps * step).where(low.apply("NotEqual", 0) | high.apply("NotEqual", 0), 0).value

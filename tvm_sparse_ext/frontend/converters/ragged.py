@@ -9,9 +9,9 @@ from ...op.operands import expect
 from ..context import Context
 from ..library.arithmetic import cast, compute, select_v2
 from ..library.indexing import bincount, gather
-from ..library.ragged import Rows, rows_of_lengths
+from ..library.ragged import Rows, rows_of_lengths, splits_of_ids
 from ..library.ranges import arithmetic, range_lengths
-from ..library.shapes import flatten, iota, pack, vector, window
+from ..library.shapes import flatten, iota, pack, vector
 from ..library.sparse import sparse_fill_empty_rows
 from ..registry import EVERY, LAST, SECOND, converter
 from ..values import Value
@@ -40,25 +40,6 @@ def ragged_to_sparse(c: Context, *operands: Value) -> list[Value]:
     return [pack(c, *flat, axis=1), flatten(c, values, values.rank), vector(shape)]
 
 
-def _splits_of_ids(c: Context, ids: Value, rows: Dim) -> Value:
-    c.require_all(
-        compute(
-            c,
-            "LessEqual",
-            *(window(c, ids, [n], [select(ids.shape[0] > 0, ids.shape[0] - 1, 0)]) for n in (0, 1)),
-        ),
-        "the row ids must be sorted",
-    )
-    bounds, wanted = (
-        c.reshape(cast(c, ids, DstT="int64"), [1, *ids.shape]),
-        iota(c, c.name_size(rows + 1)),
-    )
-    return c.reshape(
-        c.apply(op.search_sorted, bounds, c.reshape(wanted, [1, *wanted.shape]), False),
-        wanted.shape,
-    )
-
-
 @converter("RaggedTensorToTensor", sizes=[0], moves=EVERY)
 def ragged_to_tensor(
     c: Context,
@@ -74,7 +55,7 @@ def ragged_to_tensor(
         if kind == "FIRST_DIM_SIZE":
             [rows] = c.new_shape([c.size(partition)])
         elif kind == "VALUE_ROWIDS":
-            nested.append(_splits_of_ids(c, partition, rows))
+            nested.append(splits_of_ids(c, partition, rows))
             rows = partition.shape[0]
         else:
             nested.append(partition)

@@ -1,9 +1,11 @@
 """Segment reductions."""
 
 import re
+from collections.abc import Sequence
 
 from ... import op
-from ...ir.scalars import product, static
+from ...errors import UnsupportedOpError
+from ...ir.scalars import Dim, product, static
 from ...op.operands import expect
 from ..context import Context
 from ..library.arithmetic import cast
@@ -20,7 +22,7 @@ from ..library.indexing import (
 )
 from ..library.reductions import reduce
 from ..library.shapes import flatten, iota, rows_for
-from ..registry import converter
+from ..registry import EVERY, converter
 from ..values import Value
 
 _FEW_COLUMNS = range(1, 9)  # comparing each bin with so few is faster than scattering
@@ -69,21 +71,44 @@ def scatter_nd(
         return cast(c, counts, DstT="bool")
     sizes = c.new_shape(c.sizes(shape))
     indices = c.reshape(indices, [*indices.shape, 1]) if indices.rank == 1 else indices
+    places, updates, rows = _updated_rows(c, indices, updates, sizes, bad_indices_policy)
+    order = "any" if skips_bad_indices(bad_indices_policy) else "valid"
+    return c.reshape(scatter(c, updates, places, rows, order=order), sizes)
+
+
+def _updated_rows(
+    c: Context, indices: Value, updates: Value, shape: Sequence[Dim], policy: str
+) -> tuple[Value, Value, Dim]:
+    """Takes the axes that the indices address as one. Gives the place of each update on that, the
+    updates as rows, and its length."""
     depth = static(indices.shape[-1]) if indices.rank else None
     expect(
-        depth is not None and 0 < depth <= len(sizes),
+        depth is not None and 0 < depth <= len(shape),
         "the indices' width must be static and fit the shape",
     )
     lead = indices.rank - 1
-    updates = c.with_shape(updates, [*indices.shape[:lead], *sizes[depth:]], "the updates")
-    skips = skips_bad_indices(bad_indices_policy)
-    locate = positions_or_none if skips else flat_positions
-    places, rows = locate(c, flatten(c, indices, lead), sizes[:depth]), product(sizes[:depth])
-    updates, order = flatten(c, updates, lead), "any" if skips else "valid"
-    return c.reshape(scatter(c, updates, places, c.name_size(rows), order=order), sizes)
+    updates = c.with_shape(updates, [*indices.shape[:lead], *shape[depth:]], "the updates")
+    locate = positions_or_none if skips_bad_indices(policy) else flat_positions
+    places = locate(c, flatten(c, indices, lead), shape[:depth])
+    return places, flatten(c, updates, lead), c.name_size(product(shape[:depth]))
 
 
-@converter("UniqueWithCounts")
+@converter("TensorScatterUpdate", moves=EVERY)
+@converter("TensorScatterAdd", "TensorScatterSub", "TensorScatterMax", "TensorScatterMin")
+def tensor_scatter(
+    c: Context, x: Value, indices: Value, updates: Value, *, bad_indices_policy: str = ""
+) -> Value:
+    expect(indices.rank > 1, "the indices must have rank 2 or more")
+    if static(indices.shape[-1]) is None:  # it follows from the ranks
+        depth = x.rank - updates.rank + indices.rank - 1
+        indices = c.with_shape(indices, [*indices.shape[:-1], depth], "the indices")
+    places, updates, rows = _updated_rows(c, indices, updates, x.shape, bad_indices_policy)
+    width, how = c.name_size(product(updates.shape[1:])), c.op.removeprefix("TensorScatter").lower()
+    matrices = c.reshape(x, [rows, width]), c.reshape(updates, [places.size, width])
+    return c.reshape(c.apply(op.scatter_rows, matrices[0], places, matrices[1], how=how), x.shape)
+
+
+@converter("UniqueWithCounts", strings=True)
 def unique_with_counts(c: Context, x: Value, *, out_idx: str = "int32") -> list[Value]:
     values, numbers = unique(c, x, out_idx=out_idx)
     ones = c.broadcast_to(c.scalar(1, out_idx), x.shape)
@@ -103,3 +128,11 @@ def dense_bincount(
         return reduce(c, hot, "max" if binary_output else "sum", [1])
     rows = c.reshape(iota(c, x.shape[0]), [x.shape[0], 1])
     return bincount(c, x, rows, x.shape[:1], size, weights, binary_output)
+
+
+@converter("UniqueV2", "UniqueWithCountsV2", ranks={0: 1}, strings=True)
+def unique_along(c: Context, x: Value, axis: Value, *, out_idx: str = "int32") -> list[Value]:
+    if x.rank != 1:
+        raise UnsupportedOpError("on other than a vector")
+    expect(c.integers(axis, "an axis") in ([], [0], [-1]), "there is no such axis")
+    return unique_with_counts(c, x, out_idx=out_idx)[: 2 if c.op == "UniqueV2" else 3]

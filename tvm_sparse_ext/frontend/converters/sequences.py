@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ... import op
-from ...ir.scalars import all_of, as_expr, is_float, product, select
+from ...ir.scalars import all_of, as_expr, is_float, maximum, product, select
 from ...ir.workarounds import divisor
 from ...op.operands import expect
 from ..context import Context
-from ..library.arithmetic import cast, compute, select_v2, with_number
+from ..library.arithmetic import Term, cast, compute, select_v2, with_number
 from ..library.indexing import gather
 from ..library.ranges import arithmetic, range_lengths
 from ..library.reductions import reduce
-from ..library.shapes import iota
+from ..library.shapes import flatten, insert_axis, iota, window
 from ..registry import converter
 from ..values import HOST_SIZE, Value
 
@@ -46,11 +46,13 @@ def range_(c: Context, start: Value, limit: Value, delta: Value) -> Value:
     return numbers
 
 
-@converter("Cumsum")
+@converter("Cumsum", "Cumprod")
 def cumsum(
     c: Context, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
 ) -> Value:
-    return c.apply(op.cumsum, x, c.axis(axis, x.rank), bool(exclusive), bool(reverse))
+    return c.apply(
+        op.cumsum, x, c.axis(axis, x.rank), bool(exclusive), bool(reverse), c.op == "Cumprod"
+    )
 
 
 @converter("UpperBound", "LowerBound")
@@ -97,3 +99,38 @@ def arg_extreme(c: Context, x: Value, axis: Value, *, output_type: str = "int64"
     places = c.reshape(iota(c, length), [length, *[1] * (x.rank - 1 - along)])
     candidates = select_v2(c, is_best, places, c.scalar(np.iinfo("int64").max, "int64"))
     return cast(c, reduce(c, candidates, "min", [along]), DstT=output_type)
+
+
+@converter("LinSpace", sizes=[2])
+def linear_space(c: Context, start: Value, stop: Value, number: Value) -> Value:
+    expect(start.rank == stop.rank == 0, "the ends must be scalars")
+    c.require(as_expr(c.size(number)) > 0, ["there must be a number at least"])
+    [count] = c.new_shape([c.size(number)])
+    places, step = Term(c, iota(c, count)), (Term(c, stop) - start) / maximum(count - 1, 1)
+    inner = Term(c, start).where(places < 1, places.cast(start.dtype) * step + start)
+    return inner.where(places < maximum(count - 1, 1), stop).value
+
+
+@converter("BoostedTreesBucketize", ignores=["num_features"])
+def bucketize_each(c: Context, *operands: Value) -> list[Value]:
+    """The first boundary that is not below each value, or else the last."""
+    results, count = [], len(operands) // 2
+    for x, bounds in zip(operands[:count], operands[count:], strict=True):
+        expect(x.rank > 0 and bounds.rank == 1, "the values and the boundaries must be vectors")
+        values = window(c, flatten(c, x, x.rank), [0], x.shape[:1])
+        below = c.apply(op.search_sorted, *(insert_axis(c, v, 0) for v in (bounds, values)), False)
+        buckets = Term(c, c.reshape(below, values.shape)).clip(0, as_expr(bounds.size) - 1)
+        results.append(buckets.cast("int32").value)
+    return results
+
+
+@converter("InvertPermutation", ranks={0: 1}, folds=True)
+def invert_permutation(c: Context, x: Value) -> Value:
+    expect(x.rank == 1, "the permutation must be a vector")
+    if x.is_constant:
+        expect(sorted(c.elements(x).tolist()) == list(range(x.size)), "it is not a permutation")
+        return Value.of_array(np.argsort(c.elements(x)).astype(x.dtype))
+    places = cast(c, iota(c, x.size), DstT=x.dtype)
+    inverse = c.apply(op.sparse_to_dense, x, [x.size], places, -1, False, node=c.node)
+    c.require_all(with_number(c, "GreaterEqual", inverse, 0), "a number is there twice")
+    return inverse

@@ -159,3 +159,14 @@ def tile(c: Context, x: Value, multiples: Value) -> Value:
     if Value(x.dtype, tuple(sizes)).fits_on_host and (arrays := c.on_host(x)):
         return Value.of_elements(np.tile(arrays[0], counts), x.dtype)
     return c.apply(op.tile, x, sizes)
+
+
+@converter("ParallelConcat", ignores=["shape"], moves=EVERY)
+def parallel_concat(c: Context, *rows: Value) -> Value:
+    return concatenate(c, [c.with_shape(x, [1, *x.shape[1:]], "each operand") for x in rows], 0)
+
+
+@converter("BroadcastArgs", sizes=[0, 1], ranks={0: 1, 1: 1})
+def broadcast_args(c: Context, first: Value, second: Value) -> Value:
+    shapes = [c.new_shape(c.sizes(shape)) for shape in (first, second)]
+    return Value.of_elements(c.common_shape(*shapes), first.dtype)

@@ -3,11 +3,25 @@
 from collections.abc import Sequence
 
 from ... import op
-from ...ir.scalars import Dim, all_of, as_expr, clamp, describe, equal, maximum, select, static
+from ...ir.scalars import (
+    Dim,
+    all_of,
+    any_of,
+    as_expr,
+    clamp,
+    describe,
+    equal,
+    maximum,
+    select,
+    static,
+)
+from ...ir.workarounds import divisor
 from ...op.checks import valid_shape
 from ...op.operands import expect
 from ..context import Context
-from ..library.shapes import window
+from ..library.arithmetic import Term
+from ..library.indexing import gather
+from ..library.shapes import concatenate, flatten, iota, permute, window
 from ..registry import EVERY, converter
 from ..values import Value
 
@@ -148,3 +162,60 @@ def pad(c: Context, x: Value, paddings: Value, value: Value | None = None) -> Va
         [c.simplify(sum(sizes)) for sizes in zip(before, x.shape, behind, strict=True)]
     )
     return c.apply(op.pad, x, before, shape, value or c.scalar(0, x.dtype))
+
+
+@converter("MirrorPad", sizes=[1], moves=EVERY)
+def mirror_pad(c: Context, x: Value, paddings: Value, *, mode: str) -> Value:
+    amounts = c.sizes(flatten(c, c.with_shape(paddings, [x.rank, 2], "the paddings"), 2))
+    skipped = int(mode == "REFLECT")  # the edge itself
+    for axis, (before, behind) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        size = x.shape[axis]
+        fits = (all_of(n >= 0, any_of(equal(n, 0), n <= size - skipped)) for n in (before, behind))
+        c.require(
+            all_of(*fits), ["cannot mirror a size of ", size, " by ", *describe([before, behind])]
+        )
+        if static(before) == static(behind) == 0:
+            continue
+        parts = []
+        for first, count in ((before - 1 + skipped, before), (size - 1 - skipped, behind)):
+            begin, shape, steps = [0] * x.rank, list(x.shape), [1] * x.rank
+            begin[axis], shape[axis], steps[axis] = first, count, -1
+            parts.append(window(c, x, begin, shape, steps))
+        x = concatenate(c, [parts[0], x, parts[1]], axis)
+        x = c.relabel(x, list(map(c.name_size, x.shape)))
+    return x
+
+
+@converter("Roll", sizes=[1], moves=EVERY)
+def roll(c: Context, x: Value, shift: Value, axes: Value) -> Value:
+    expect(shift.rank == axes.rank, "there must be a shift for each axis")
+    shifts = c.sizes(c.with_shape(shift, axes.shape, "the shifts"))
+    for amount, listed in zip(shifts, c.integers(axes, "axes"), strict=True):
+        axis = c.axis(listed, x.rank)
+        size = x.shape[axis]
+        last = c.name_size(as_expr(amount) % divisor(size))
+        head, tail = _pieces(c, x, axis, [c.name_size(size - last), last])
+        x = c.relabel(concatenate(c, [tail, head], axis), x.shape)
+    return x
+
+
+@converter("ReverseSequence", ranks={1: 1}, moves=EVERY)
+def reverse_sequence(
+    c: Context, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int = 0
+) -> Value:
+    expect(
+        seq_dim != batch_dim and min(seq_dim, batch_dim) >= 0,
+        "the axes must differ, and not be negative",
+    )
+    order = [batch_dim, seq_dim, *(a for a in range(x.rank) if a not in (batch_dim, seq_dim))]
+    x = permute(c, x, order)
+    batch, steps = x.shape[:2]
+    ends = Term(c, c.reshape(c.with_shape(lengths, [batch], "the lengths"), [batch, 1])).cast(
+        "int64"
+    )
+    c.require_all(
+        ((ends >= 0) & (ends <= steps)).value, "a length is negative or over that of the axis"
+    )
+    places = Term(c, iota(c, steps))
+    sources = (ends - places - 1).where(places < ends, places)
+    return permute(c, gather(c, x, sources.value, 1, 1), [order.index(a) for a in range(x.rank)])

@@ -10,7 +10,18 @@ from tvm import relax, tirx
 
 from ... import op
 from ...errors import UnsupportedOpError
-from ...ir.scalars import Expr, as_expr, dtype_of, equal, is_float, maximum, minimum, negate, select
+from ...ir.scalars import (
+    Expr,
+    as_expr,
+    dtype_of,
+    equal,
+    is_expr,
+    is_float,
+    maximum,
+    minimum,
+    negate,
+    select,
+)
 from ...ir.workarounds import signed
 from ...op.operands import expect
 from ..context import Context
@@ -68,11 +79,15 @@ ARITHMETIC: dict[str, tuple[Callable[..., Expr], Callable[..., Expr] | None]] = 
     "Relu6": (scalar_function("relu6"), None),
     **{
         name: (scalar_function(name.lower()), None)
-        for name in "Elu Erf Erfc Expm1 Log1p Round Sign Softplus Tan".split()
+        for name in """Acos Acosh Asin Asinh Atan Atan2 Atanh Cosh Elu Erf Erfc Expm1 Log1p Round
+        Sign Sinh Softplus Tan""".split()
     },
     **{name: (getattr(R, name.lower()), None) for name in "Ceil Cos Floor Sin".split()},
     "Rint": (scalar_function("round"), None),
     "MulNoNan": (scalar_function("multiply_no_nan"), None),
+    "LeftShift": (scalar_function("left_shift"), None),
+    "RightShift": (scalar_function("right_shift"), None),
+    "Invert": (R.bitwise_not, None),
     "BitwiseAnd": (R.bitwise_and, None),
     "BitwiseOr": (R.bitwise_or, None),
     "BitwiseXor": (R.bitwise_xor, None),
@@ -193,3 +208,81 @@ def _cast(c: Context, dtype: str, scalar: Expr) -> Any:
 def select_v2(c: Context, condition: Value, x: Value, y: Value) -> Value:
     folded = fold(c, select, x.dtype, condition, x, y)
     return folded or c.apply(R.where, *c.broadcast(condition, x, y))
+
+
+class Term:
+    """A value with Python's operators, for longer formulas. The other operand may be a number or
+    a size too, which gets the same dtype."""
+
+    def __init__(self, c: Context, value: Value) -> None:
+        self.c, self.value = c, value
+
+    def _lift(self, other: Any) -> Value:
+        if isinstance(other, Term | Value):
+            return other.value if isinstance(other, Term) else other
+        if is_expr(other):
+            return cast(self.c, Value.of_elements(other, "int64"), DstT=self.value.dtype)
+        return self.c.scalar(other, self.value.dtype)
+
+    def apply(self, name: str, *others: Any) -> "Term":
+        """The element-wise TensorFlow operator of this name."""
+        operands = self.value, *map(self._lift, others)
+        if name == "RealDiv":
+            return Term(self.c, divide(self.c, *operands))
+        if name in DIVISIONS:
+            return Term(self.c, divide_rounding(self.c, name, *operands))
+        return Term(self.c, compute(self.c, name, *operands))
+
+    def cast(self, dtype: str) -> "Term":
+        return Term(self.c, cast(self.c, self.value, DstT=dtype))
+
+    def where(self, condition: "Term", otherwise: Any) -> "Term":
+        """This where the condition holds."""
+        return Term(self.c, select_v2(self.c, condition.value, self.value, self._lift(otherwise)))
+
+    def clip(self, low: Any, high: Any) -> "Term":
+        return self.apply("Minimum", high).apply("Maximum", low)
+
+    def round(self) -> "Term":
+        """Halves go away from zero."""
+        whole = Term(self.c, self.c.apply(R.trunc, self.value))
+        return whole.where((self - whole).apply("Abs") < 0.5, whole + self.apply("Sign"))
+
+    def __add__(self, other: Any) -> "Term":
+        return self.apply("AddV2", other)
+
+    def __sub__(self, other: Any) -> "Term":
+        return self.apply("Sub", other)
+
+    def __mul__(self, other: Any) -> "Term":
+        return self.apply("Mul", other)
+
+    def __truediv__(self, other: Any) -> "Term":
+        return self.apply("RealDiv", other)
+
+    def __floordiv__(self, other: Any) -> "Term":
+        return self.apply("FloorDiv", other)
+
+    def __mod__(self, other: Any) -> "Term":
+        return self.apply("FloorMod", other)
+
+    def __lt__(self, other: Any) -> "Term":
+        return self.apply("Less", other)
+
+    def __le__(self, other: Any) -> "Term":
+        return self.apply("LessEqual", other)
+
+    def __gt__(self, other: Any) -> "Term":
+        return self.apply("Greater", other)
+
+    def __ge__(self, other: Any) -> "Term":
+        return self.apply("GreaterEqual", other)
+
+    def __and__(self, other: Any) -> "Term":
+        return self.apply("LogicalAnd", other)
+
+    def __or__(self, other: Any) -> "Term":
+        return self.apply("LogicalOr", other)
+
+    def __neg__(self) -> "Term":
+        return self.apply("Neg")

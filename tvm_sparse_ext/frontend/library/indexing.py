@@ -8,6 +8,7 @@ from ... import op
 from ...ir.scalars import Dim, any_of, equal, product, static
 from ...op.operands import expect
 from ..context import Context
+from ..string_values import as_spans, from_spans
 from ..values import Value
 from .arithmetic import cast, compute, select_v2, with_number
 from .reductions import reduce
@@ -47,7 +48,11 @@ def where(c: Context, x: Value) -> Value:
 
 
 def unique(c: Context, x: Value, *, out_idx: str = "int32") -> list[Value]:
-    return c.apply(op.unique, x, out_idx, node=c.node)
+    if x.dtype != "string":
+        return c.apply(op.unique, x, out_idx, node=c.node)
+    data, spans = as_spans(c, x)
+    distinct, places = c.apply(op.unique, spans, out_idx, data, node=c.node)
+    return [from_spans(c, data, distinct), places]
 
 
 def positions(c: Context, mask: Value) -> Value:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ... import op
-from ...ir.scalars import Dim, as_expr
+from ...ir.scalars import Dim, as_expr, maximum
 from ...op.operands import expect
 from ..context import Context
 from ..values import Value
@@ -49,3 +49,32 @@ def rows_of_lengths(c: Context, lengths: Value) -> Rows:
     splits = concatenate(c, [zero, c.apply(op.cumsum, lengths)], 0)
     [items] = c.new_shape(c.sizes(window(c, splits, lengths.shape, [1])))
     return Rows(c, splits, items)
+
+
+class Runs:
+    """Rows whose lengths a kernel has counted, so that they need no check."""
+
+    def __init__(self, c: Context, lengths: Value) -> None:
+        self.c, self.count = c, c.name_size(lengths.size)
+        self.splits, sizes = c.apply(op.count_runs, c.reshape(lengths, [self.count]))
+        self.total, self.longest = map(c.name_size, c.sizes(sizes))
+
+    def indices(self) -> Value:
+        """The row and the column of each item."""
+        return self.c.apply(op.run_indices, self.splits, self.total)
+
+
+def splits_of_ids(c: Context, ids: Value, rows: Dim, what: str = "row ids") -> Value:
+    """The row splits, for ids that must be sorted."""
+    c.require_all(compute(c, "LessEqual", *neighbours(c, ids)), f"the {what} must be sorted")
+    bounds, wanted = (
+        c.reshape(cast(c, ids, DstT="int64"), [1, *ids.shape]),
+        iota(c, c.name_size(rows + 1)),
+    )
+    found = c.apply(op.search_sorted, bounds, c.reshape(wanted, [1, *wanted.shape]), False)
+    return c.reshape(found, wanted.shape)
+
+
+def neighbours(c: Context, x: Value) -> list[Value]:
+    """A vector without its last element, and without its first."""
+    return [window(c, x, [first], [maximum(x.shape[0] - 1, 0)]) for first in (0, 1)]

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax
 
 from ... import op
+from ...errors import UnsupportedOpError
 from ...ir.scalars import Dim, product, static
 from ...op.operands import best_known, expect
 from ..context import Context
@@ -90,3 +91,21 @@ def vector(sizes: Sequence[Dim]) -> Value:
 
 def column(c: Context, indices: Value, axis: int) -> Value:
     return c.reshape(window(c, indices, [0, axis], [indices.shape[0], 1]), indices.shape[:1])
+
+
+def bitcast(c: Context, x: Value, dtype: str) -> Value:
+    """The same bytes as another type. A last axis comes or goes if that has another size."""
+    if "complex" in dtype or "bool" in (x.dtype, dtype):
+        raise UnsupportedOpError(f"from {x.dtype} to {dtype}")
+    own, size = np.dtype(x.dtype).itemsize, np.dtype(dtype).itemsize
+    shape = [*x.shape, own // size] if own > size else list(x.shape)
+    if own < size:
+        expect(x.rank > 0, f"a scalar cannot become {dtype}")
+        x, shape = c.with_shape(x, [*shape[:-1], size // own], "the input"), shape[:-1]
+    if x.is_constant:
+        x = Value.of_array(np.ascontiguousarray(c.elements(x)).ravel().view(dtype))
+    if x.dtype == dtype:
+        return c.reshape(x, shape)
+    return c.reshape(
+        c.apply(op.bitcast, flatten(c, x, x.rank), c.name_size(product(shape)), dtype=dtype), shape
+    )

@@ -1,4 +1,4 @@
-"""Finds each variable's value by reading the model's restore operation as data."""
+"""Finds each variable and mutable table by reading the model's restore operation as data."""
 
 import functools
 from pathlib import Path
@@ -10,21 +10,26 @@ from ...errors import InvalidModelError
 from ..graph import Node, Tensor, in_order, origin
 from .graph_def import VARIABLE_OPS, GraphReader, Loader
 from .protobuf import tensorflow
+from .tables import INITIALIZERS, Contents, identity_of
 
 
-def variable_loaders(meta_graph: Any, folder: Path) -> dict[str, Loader]:
-    """How to load each variable, by node name. This works for every version of the format."""
+def restored_values(meta_graph: Any, folder: Path) -> tuple[dict[str, Loader], dict[Any, Contents]]:
+    """How to load each variable, by node name, and each mutable table, by its identity. This
+    works for every version of the format."""
     restore = meta_graph.saver_def.restore_op_name
-    if not restore:
-        return {}
     checkpoint = _Checkpoint(folder / "variables" / "variables")
-    loaders: dict[str, Loader] = {}
-    for node in in_order([GraphReader(meta_graph.graph_def).node(restore)]):
-        if node.op in ("Assign", "AssignVariableOp") and len(node.inputs) == 2:
-            variable, source = (origin(tensor) for tensor in node.inputs)
-            if variable.node.op in VARIABLE_OPS and source.node.op == "RestoreV2":
-                loaders[variable.node.name] = functools.partial(checkpoint.restore, source)
-    return loaders
+    variables: dict[str, Loader] = {}
+    tables: dict[Any, Contents] = {}
+    for node in in_order([GraphReader(meta_graph.graph_def).node(restore)] if restore else []):
+        sources = [origin(tensor) for tensor in node.inputs]
+        if len(sources) < 2 or any(source.node.op != "RestoreV2" for source in sources[1:]):
+            continue
+        target = sources[0].node
+        if node.op in ("Assign", "AssignVariableOp") and target.op in VARIABLE_OPS:
+            variables[target.name] = functools.partial(checkpoint.restore, sources[1])
+        elif node.op in INITIALIZERS:
+            tables[identity_of(target)] = functools.partial(checkpoint.restore_pair, *sources[1:])
+    return variables, tables
 
 
 def _text(node: Node, operand: int, position: int) -> str:
@@ -40,6 +45,9 @@ class _Checkpoint:
         return tensorflow("python.training.py_checkpoint_reader").NewCheckpointReader(
             str(self._prefix.absolute())  # so that no name is taken for a URL
         )
+
+    def restore_pair(self, keys: Tensor, values: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        return self.restore(keys), self.restore(values)
 
     def restore(self, source: Tensor) -> np.ndarray:
         key, part = _text(source.node, 1, source.port), _text(source.node, 2, source.port)

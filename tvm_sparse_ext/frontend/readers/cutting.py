@@ -38,7 +38,7 @@ def cut(source: Source, inputs: Sequence[str] | None, outputs: Sequence[str] | N
     needed = set(with_nested(roots))
     if inputs is not None or outputs is not None:
         graph.inputs = {key: node for key, node in nodes.items() if node in needed or key in cuts}
-    tables.fill_tables(needed, reader, source.init_nodes, files)
+    tables.fill_tables(needed, reader, source.init_nodes, files, source.restored_tables)
     graph.composites = [c for c in source.composites if set(c.parts) <= graph.inputs.keys()]
     return graph
 

@@ -53,7 +53,8 @@ def op_definition(op: str) -> Any:
 
 def dtype_name(code: int) -> str:
     try:
-        return tensorflow().as_dtype(code).base_dtype.name
+        # A quantised type is its integers.
+        return tensorflow().as_dtype(code).base_dtype.name.removeprefix("q")
     except TypeError:
         raise InvalidModelError(f"the model uses an unknown dtype, number {code}") from None
 
@@ -72,16 +73,19 @@ def padded_elements(tensor: Any) -> int:
     return math.prod(dim.size for dim in tensor.tensor_shape.dim) - listed if listed > 1 else 0
 
 
+def _as_array(tensor: Any) -> np.ndarray:
+    array = tensorflow().make_ndarray(tensor)
+    return array.view(array.dtype[0]) if array.dtype.names else array  # if it is quantised
+
+
 def tensor_array(tensor: Any) -> np.ndarray:
     """A constant that lists one value or none is a view of that value, whatever its shape."""
     if tensor.tensor_content or _listed_values(tensor) > 1:
-        return tensorflow().make_ndarray(tensor)
+        return _as_array(tensor)
     scalar = type(tensor)()
     scalar.CopyFrom(tensor)
     scalar.ClearField("tensor_shape")
-    return np.broadcast_to(
-        tensorflow().make_ndarray(scalar), [dim.size for dim in tensor.tensor_shape.dim]
-    )
+    return np.broadcast_to(_as_array(scalar), [dim.size for dim in tensor.tensor_shape.dim])
 
 
 def _attribute(value: Any) -> Any:
@@ -143,3 +147,11 @@ def stated_attributes(node_def: Any) -> frozenset[str]:
 def parameter_name(attrs: Any, default: str) -> str:
     """The name that a function's parameter had in Python."""
     return attrs["_user_specified_name"].s.decode() if "_user_specified_name" in attrs else default
+
+
+def in_case(case: str, texts: list[str]) -> list[str]:
+    """The texts in `lower` or `upper` case by TensorFlow's version of Unicode, not Python's."""
+    with tensorflow("python.eager.context").eager_mode():
+        return [
+            text.decode() for text in getattr(tensorflow().strings, case)(texts, "utf-8").numpy()
+        ]

@@ -9,7 +9,7 @@ from ...runtime.signature import Composite
 from ..graph import bare_name
 from . import structure
 from .assets import listed_assets
-from .checkpoint import variable_loaders
+from .checkpoint import restored_values
 from .files import MODEL_FILES, choose_signature
 from .graph_def import GraphReader
 from .initialization import init_nodes
@@ -28,9 +28,10 @@ def open_saved_model(folder: Path, signature: str | None, tags: Tags | None) -> 
     if not saved.meta_graphs:
         raise InvalidModelError(f"{path} holds no graph")
     meta_graph = _choose_graph(saved.meta_graphs, tags)
-    reader = GraphReader(meta_graph.graph_def, variable_loaders(meta_graph, path.parent))
+    variables, tables = restored_values(meta_graph, path.parent)
+    reader = GraphReader(meta_graph.graph_def, variables)
     source = Source(reader, {}, {}, saved_as=(path.parent, list(meta_graph.meta_info_def.tags)))
-    source.init_nodes = init_nodes(meta_graph)
+    source.init_nodes, source.restored_tables = init_nodes(meta_graph), tables
     source.assets = listed_assets(meta_graph, path.parent)
     offered = [key for key in meta_graph.signature_def if not key.startswith("__")]
     if not offered:

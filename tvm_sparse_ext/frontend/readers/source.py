@@ -28,6 +28,8 @@ class Source:
     #: The nodes that TensorFlow runs on loading, and the files that they may read.
     init_nodes: list[str] = field(default_factory=list)
     assets: dict[str, Asset] = field(default_factory=dict)
+    #: What the checkpoint holds for each mutable table.
+    restored_tables: dict[Any, Any] = field(default_factory=dict)
 
 
 def flat_names(groups: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]:

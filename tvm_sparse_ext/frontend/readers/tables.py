@@ -1,4 +1,4 @@
-"""Finds the contents of static hash tables by reading their initialisers as data."""
+"""Finds the contents of hash tables by reading their initialisers as data."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +15,12 @@ from .protobuf import tensorflow
 
 Contents = Callable[[], tuple[np.ndarray, np.ndarray]]
 
-_TABLES = ("HashTable", "HashTableV2")
+_MUTABLE = (
+    *("MutableHashTable", "MutableHashTableV2", "MutableDenseHashTableV2"),
+    *("MutableHashTableOfTensors", "MutableHashTableOfTensorsV2"),
+)
+_TABLES = ("HashTable", "HashTableV2", *_MUTABLE)
+_CHANGES = ("LookupTableInsert", "LookupTableInsertV2", "LookupTableRemoveV2")
 _FROM_TENSORS = ("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2")
 _FROM_FILE = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 INITIALIZERS = (*_FROM_TENSORS, *_FROM_FILE)
@@ -48,9 +53,14 @@ def asset_nodes(reader: GraphReader, assets: Mapping[str, Asset]) -> dict[Node, 
 
 
 def fill_tables(
-    nodes: Iterable[Node], reader: GraphReader, roots: list[str], assets: Mapping[Node, Asset]
+    nodes: Iterable[Node],
+    reader: GraphReader,
+    roots: list[str],
+    assets: Mapping[Node, Asset],
+    restored: Mapping[tuple[str, str], Contents],
 ) -> None:
-    """Gives each table among `nodes` the attribute `contents`, if something initialises it."""
+    """Gives each table among `nodes` the attribute `contents`: what initialises it, or else what
+    the checkpoint has `restored` to it."""
     tables = [node for node in nodes if node.op in _TABLES and "contents" not in node.attrs]
     if not tables:
         return
@@ -59,16 +69,32 @@ def fill_tables(
     for step in steps:  # TensorFlow 2 passes an asset's path through a variable
         if step.op == "AssignVariableOp" and (source := origin(step.inputs[1]).node) in files:
             files[origin(step.inputs[0]).node] = files[source]
-    contents: dict[Any, Contents] = {}
+    contents: dict[Any, Contents | None] = {}
+    on_loading = set(in_order(map(reader.node, roots)))
     for step in steps:
-        if step.op in INITIALIZERS and step.inputs:
+        if step.op in (*INITIALIZERS, *_CHANGES) and step.inputs:
             table = origin(step.inputs[0]).node
-            contents.setdefault(_identity(table), functools.partial(_contents, table, step, files))
+            if step.op in _CHANGES:
+                contents[identity_of(table)] = None
+            elif table.op not in _MUTABLE or step in on_loading or not roots + list(restored):
+                contents.setdefault(
+                    identity_of(table), functools.partial(_contents, table, step, files)
+                )
     for table in tables:
-        table.attrs["contents"] = contents.get(_identity(table))
+        empty = functools.partial(_nothing, table) if table.op in _MUTABLE else None
+        table.attrs["contents"] = contents.get(
+            identity_of(table), restored.get(identity_of(table), empty)
+        )
 
 
-def _identity(table: Node) -> tuple[str, str]:
+def _nothing(table: Node) -> tuple[np.ndarray, np.ndarray]:
+    keys, values = (
+        table.attrs[f"{part}_dtype"].replace("string", "object") for part in ("key", "value")
+    )
+    return np.zeros(0, keys), np.zeros([0, *(table.attrs.get("value_shape") or ())], values)
+
+
+def identity_of(table: Node) -> tuple[str, str]:
     return table.attrs.get("container", ""), table.attrs.get("shared_name") or table.name
 
 

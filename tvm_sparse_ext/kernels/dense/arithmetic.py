@@ -20,7 +20,7 @@ from ...ir.scalars import (
     static,
 )
 from ...ir.targets import on_gpu
-from ..language import scalar
+from ..language import scalar, trigonometry  # noqa: F401  (adds to the functions)
 from ..language.long_sums import LANES, RUN
 from ..language.primitives import Primitives
 from ..language.stage import injective, opaque

@@ -1,8 +1,10 @@
 """Injective stages that move elements without looking at them."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
+import tvm
 from tvm import te, tirx
 
 from ...ir.scalars import (
@@ -14,6 +16,7 @@ from ...ir.scalars import (
     as_index,
     const,
     equal,
+    is_float,
     maximum,
     minimum,
     outside,
@@ -22,6 +25,7 @@ from ...ir.scalars import (
     same,
     select,
 )
+from ...ir.workarounds import same_bits
 from ..language.primitives import Primitives
 from ..language.scalar import add, multiply
 from ..language.stage import injective, opaque
@@ -151,3 +155,51 @@ def write_rows(data: te.Tensor, rows: Dim, begin: Dim, *part: te.Tensor) -> te.T
             k.map(new[0].shape, lambda i: k.store(out, begin * width + i, new[0][i]))
 
     return opaque("write_rows", [data, *part], [([rows, *data.shape[1:]], dtype)], body)[0]
+
+
+def patches(
+    images: te.Tensor,
+    rows: Dim,
+    columns: Dim,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> te.Tensor:
+    """The windows of `[batch, height, width, channels]`, which must all lie inside it, as
+    `[batch, rows, columns, *window, channels]`."""
+
+    def element(
+        image: Expr, row: Expr, column: Expr, down: Expr, right: Expr, channel: Expr
+    ) -> Expr:
+        axes = zip((row, column), strides, (down, right), dilations, strict=True)
+        return images(image, *(i * stride + j * gap for i, stride, j, gap in axes), channel)
+
+    shape = [images.shape[0], rows, columns, *window, images.shape[3]]
+    return injective("patches", shape, element)
+
+
+def bitcast(data: te.Tensor, count: Dim, dtype: str) -> te.Tensor:
+    """The bytes of a vector as `count` little-endian elements of another type."""
+    own, bits = tvm.DataType(str(data.dtype)).bits, tvm.DataType(dtype).bits
+
+    def unsigned(i: Expr) -> Expr:
+        value = as_expr(data[i])
+        return (
+            tirx.reinterpret(f"uint{own}", value)
+            if is_float(str(data.dtype))
+            else same_bits(value, f"uint{own}")
+        )
+
+    def element(i: Expr) -> Expr:
+        if bits < own:
+            shift = (tirx.truncmod(i, own // bits) * bits).astype(f"uint{own}")
+            word = (unsigned(tirx.truncdiv(i, own // bits)) >> shift).astype(f"uint{bits}")
+        else:
+            pieces = (
+                unsigned(i * (bits // own) + j).astype(f"uint{bits}") for j in range(bits // own)
+            )
+            shifted = (x << const(own * j, f"uint{bits}") for j, x in enumerate(pieces))
+            word = functools.reduce(operator.or_, shifted)
+        return tirx.reinterpret(dtype, word) if is_float(dtype) else same_bits(word, dtype)
+
+    return injective("bitcast", [count], element)

@@ -19,13 +19,17 @@ from ..language.messages import index_message
 from ..language.primitives import Primitives
 from ..language.scalar import working_dtype
 from ..language.stage import injective, opaque
+from .arithmetic import COMBINERS
 
 
 def iota(count: Dim) -> te.Tensor:
     return injective("iota", [count], lambda i: i)
 
 
-def cumsum(data: te.Tensor, axis: int, exclusive: bool, reverse: bool) -> te.Tensor:
+def cumsum(
+    data: te.Tensor, axis: int, exclusive: bool, reverse: bool, multiplies: bool = False
+) -> te.Tensor:
+    combine = COMBINERS["prod" if multiplies else "sum"]
     dtype, length = str(data.dtype), data.shape[axis]
     shape = [product(data.shape[:axis]), length, product(data.shape[axis + 1 :])]
 
@@ -36,17 +40,21 @@ def cumsum(data: te.Tensor, axis: int, exclusive: bool, reverse: bool) -> te.Ten
             return outer, length - 1 - step if reverse else step, inner
 
         def emit(index: tuple[Dim, ...], earlier: Expr) -> None:
-            total = earlier if exclusive else earlier + data[index].astype(earlier.ty.dtype)
+            total = earlier if exclusive else combine(earlier, data[index].astype(earlier.ty.dtype))
             k.store(out, index, total.astype(dtype))
 
         def along_line(outer: Expr, inner: Expr) -> None:
-            total = k.cell(const(0, working_dtype(dtype)))
+            total = k.cell(const(int(multiplies), working_dtype(dtype)))
             with k.loop(0, length) as step:
                 emit(place(outer, step, inner), total.get())
-                total.add(data[place(outer, step, inner)].astype(working_dtype(dtype)))
+                total.set(
+                    combine(
+                        total.get(), data[place(outer, step, inner)].astype(working_dtype(dtype))
+                    )
+                )
 
         # Floats are added in order, as in TensorFlow, so only their lines run in parallel.
-        if is_integer(dtype) and static(shape[0]) == static(shape[2]) == 1:
+        if is_integer(dtype) and not multiplies and static(shape[0]) == static(shape[2]) == 1:
             zero = const(0)
             k.scan(
                 length,
@@ -95,3 +103,42 @@ def group_labels(labels: te.Tensor, groups: int, node: str = "") -> list[te.Tens
     return opaque(
         "group_labels", [labels], [([groups + 1], "int64"), ([count], "int64")], body, node
     )
+
+
+def count_runs(lengths: te.Tensor) -> list[te.Tensor]:
+    """The splits of runs of these lengths, none negative, and then their sum and the largest."""
+    count = lengths.shape[0]
+
+    def body(k: Primitives, lengths: Buffer, splits: Buffer, sizes: Buffer) -> None:
+        def summarize(_: Expr) -> None:
+            longest = k.cell(0)
+            with k.loop(0, count) as i:
+                longest.set(maximum(longest.peek(), lengths[i]))
+            k.store(splits, 0, 0)
+            k.store(sizes, 0, splits[count])
+            k.store(sizes, 1, longest.get())
+
+        k.scan(
+            count,
+            lengths.__getitem__,
+            lambda i, before: k.store(splits, i + 1, before + lengths[i]),
+        )
+        k.map([1], summarize)
+
+    return opaque("count_runs", [lengths], [([count + 1], "int64"), ([2], "int64")], body)
+
+
+def run_indices(splits: te.Tensor, count: Dim) -> te.Tensor:
+    """For each of the `count` items of runs that `count_runs` has split: its run, and its place."""
+    runs = splits.shape[0] - 1
+
+    def body(k: Primitives, splits: Buffer, out: Buffer) -> None:
+        def label(run: Expr) -> None:
+            first = k.let(splits[run])
+            with k.loop(0, splits[run + 1] - first) as place:
+                k.store(out, [first + place, 0], run)
+                k.store(out, [first + place, 1], place)
+
+        k.map([runs], label, cost=count // maximum(runs, 1) + 8)
+
+    return opaque("run_indices", [splits], [([count, 2], "int64")], body)[0]

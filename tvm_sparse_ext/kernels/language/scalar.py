@@ -25,7 +25,7 @@ from ...ir.workarounds import rounded_product, same_bits, wrapping
 FUNCTIONS: dict[str, Callable[..., Expr]] = {}
 
 
-def _listed(function: Callable[..., Expr]) -> Callable[..., Expr]:
+def listed(function: Callable[..., Expr]) -> Callable[..., Expr]:
     FUNCTIONS[function.__name__] = function
     return function
 
@@ -66,12 +66,12 @@ def _wrapping(function: Callable[..., Expr], *operands: Expr) -> Expr:
     return same_bits(result if on_gpu() else wrapping(result, unsigned), dtype)
 
 
-@_listed
+@listed
 def add(x: Expr, y: Expr) -> Expr:
     return x + y if is_float(dtype_of(x)) else _wrapping(tirx.Add, x, y)
 
 
-@_listed
+@listed
 def multiply(x: Expr, y: Expr) -> Expr:
     """A product that is rounded before anything is added to it, so that `a*a - a*a` is 0."""
     return rounded_product(x, y) if is_float(dtype_of(x)) else _wrapping(tirx.Mul, x, y)
@@ -82,22 +82,22 @@ def flushed(x: Expr) -> Expr:
     return multiply(x, like(1, x)) if is_float(dtype_of(x)) else x
 
 
-@_listed
+@listed
 def negative(x: Expr) -> Expr:
     return -x if is_float(dtype_of(x)) else add(~x, like(1, x))
 
 
-@_listed
+@listed
 def subtract(x: Expr, y: Expr) -> Expr:
     return x - y if is_float(dtype_of(x)) else ~add(~x, y)
 
 
-@_listed
+@listed
 def absolute(x: Expr) -> Expr:
     return tirx.abs(x) if is_float(dtype_of(x)) else select(x < like(0, x), negative(x), x)
 
 
-@_listed
+@listed
 def not_equal(x: Expr, y: Expr) -> Expr:
     """TVM's own is false for NaN, and does not compile for bool."""
     if dtype_of(x) == "bool":
@@ -113,22 +113,22 @@ def nan_minimum(x: Expr, y: Expr) -> Expr:
     return select(any_of(x < y, is_nan(x)), x, y)
 
 
-@_listed
+@listed
 def relu(x: Expr) -> Expr:
     return select(x <= like(0, x), like(0, x), x)
 
 
-@_listed
+@listed
 def relu6(x: Expr) -> Expr:
     return select(x > like(6, x), like(6, x), relu(x))
 
 
-@_listed
+@listed
 def divide_no_nan(x: Expr, y: Expr) -> Expr:
     return select(equal(y, like(0, y)), like(0, x), x / y)
 
 
-def _c_function(name: str, *operands: Expr) -> Expr:
+def c_function(name: str, *operands: Expr) -> Expr:
     """A function of the C library, which CUDA has too."""
     dtype = dtype_of(operands[0])
     return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
@@ -150,12 +150,12 @@ def _rounded_up(remainder: Expr, y: Expr) -> Expr:
     return all_of(negate(equal(remainder, zero)), not_equal(remainder < zero, y < zero))
 
 
-@_listed
+@listed
 def truncate_divide(x: Expr, y: Expr) -> Expr:
     return tirx.trunc(x / y) if is_float(dtype_of(x)) else _divide(x, y)[0]
 
 
-@_listed
+@listed
 def floor_divide(x: Expr, y: Expr) -> Expr:
     if is_float(dtype_of(x)):
         return tirx.floor(x / y)
@@ -163,61 +163,61 @@ def floor_divide(x: Expr, y: Expr) -> Expr:
     return quotient - _rounded_up(remainder, y).astype(dtype_of(x))
 
 
-@_listed
+@listed
 def floor_mod(x: Expr, y: Expr) -> Expr:
-    remainder = _c_function("fmod", x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
+    remainder = c_function("fmod", x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
     return select(_rounded_up(remainder, y), remainder + y, remainder)
 
 
-@_listed
+@listed
 def truncate_mod(x: Expr, y: Expr) -> Expr:
-    return _c_function("fmod", x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
+    return c_function("fmod", x, y) if is_float(dtype_of(x)) else _divide(x, y)[1]
 
 
-@_listed
+@listed
 def multiply_no_nan(x: Expr, y: Expr) -> Expr:
     return select(equal(y, like(0, y)), like(0, x), multiply(x, y))
 
 
-@_listed
+@listed
 def sign(x: Expr) -> Expr:
     zero = like(0, x)
     rest = select(is_nan(x), x, zero)
     return select(x > zero, like(1, x), select(x < zero, zero - like(1, x), rest))
 
 
-@_listed
+@listed
 def is_finite(x: Expr) -> Expr:
     return tirx.abs(x) <= tirx.max_value(dtype_of(x))
 
 
-@_listed
+@listed
 def is_infinite(x: Expr) -> Expr:
     return equal(tirx.abs(x), like(math.inf, x))
 
 
-@_listed
+@listed
 def expm1(x: Expr) -> Expr:
     if dtype_of(x) != "float32":
-        return _c_function("expm1", x)
+        return c_function("expm1", x)
     near = x * polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
     return select(tirx.abs(x) < like(0.5, x), near, tirx.exp(x) - like(1, x))
 
 
-@_listed
+@listed
 def elu(x: Expr) -> Expr:
     return select(x < like(0, x), expm1(x), x)
 
 
-@_listed
+@listed
 def softplus(x: Expr) -> Expr:
     return relu(x) + log1p(tirx.exp(-tirx.abs(x)))
 
 
-@_listed
+@listed
 def log1p(x: Expr) -> Expr:
     if dtype_of(x) != "float32":
-        return _c_function("log1p", x)
+        return c_function("log1p", x)
     near = x * polynomial(-x, [1 / n for n in range(1, 11)])
     return select(tirx.abs(x) < like(0.2, x), near, tirx.log(x + like(1, x)))
 
@@ -227,41 +227,55 @@ _ERFC = [-1.2655039, 0.9998818, 0.37487161, 0.096074365, -0.19533594]
 _ERFC += [0.32020333, -1.2175766, 1.5763469, -0.87095457, 0.18199331]
 
 
-@_listed
+@listed
 def erfc(x: Expr) -> Expr:
     if dtype_of(x) != "float32":
-        return _c_function("erfc", x)
+        return c_function("erfc", x)
     t = like(1, x) / (like(1, x) + tirx.abs(x) * like(0.5, x))
     tail = t * tirx.exp(polynomial(t, _ERFC) - x * x)
     return select(x < like(0, x), like(2, x) - tail, tail)
 
 
-@_listed
+@listed
 def erf(x: Expr) -> Expr:
     if dtype_of(x) != "float32":
-        return _c_function("erf", x)
+        return c_function("erf", x)
     series = [2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(9)]
     return select(tirx.abs(x) < like(0.8, x), x * polynomial(-x * x, series), like(1, x) - erfc(x))
 
 
-@_listed
+@listed
 def tanh(x: Expr) -> Expr:
-    return tirx.tanh(x) if dtype_of(x) == "float32" else _c_function("tanh", x)  # TVM's cancels
+    return tirx.tanh(x) if dtype_of(x) == "float32" else c_function("tanh", x)  # TVM's cancels
 
 
-@_listed
+@listed
 def log(x: Expr) -> Expr:
     return tirx.log(flushed(x))
 
 
-@_listed
+def _shift_count(x: Expr, count: Expr) -> Expr:
+    return tirx.min(tirx.max(count, like(0, x)), like(tvm.DataType(dtype_of(x)).bits - 1, x))
+
+
+@listed
+def left_shift(x: Expr, count: Expr) -> Expr:
+    return x << _shift_count(x, count)
+
+
+@listed
+def right_shift(x: Expr, count: Expr) -> Expr:
+    return x >> _shift_count(x, count)
+
+
+@listed
 def power(x: Expr, y: Expr) -> Expr:
     # Stock builds compile CUDA with fast math, whose float32 power is NaN for a negative base.
     working = "float64" if on_gpu() else dtype_of(x)
-    return _c_function("pow", flushed(x).astype(working), flushed(y).astype(working))
+    return c_function("pow", flushed(x).astype(working), flushed(y).astype(working))
 
 
-@_listed
+@listed
 def clip(x: Expr, low: Expr, high: Expr) -> Expr:
     """A bound that is NaN does not apply."""
     capped = select(high < x, high, x)
@@ -287,7 +301,7 @@ FUNCTIONS.update(
     round=tirx.nearbyint,
     rsqrt=tirx.rsqrt,
     sigmoid=tirx.sigmoid,
-    tan=functools.partial(_c_function, "tan"),
+    tan=functools.partial(c_function, "tan"),
     truncate=tirx.trunc,
 )
 

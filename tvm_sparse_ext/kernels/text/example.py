@@ -1,27 +1,29 @@
-"""Parses serialized tf.train.Example records.
+"""Parses serialized tf.train.Example and SequenceExample records.
 
 One stage checks every record and finds each feature's list. Another then reads one feature.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from tvm import te, tirx
 
 from ...ir.scalars import Buffer, Dim, Expr, all_of, any_of, const, equal, maximum, negate, select
-from ...ir.workarounds import signed
 from ..language.builder import Builder
 from ..language.messages import Requirement
 from ..language.primitives import Primitives
 from ..language.stage import opaque
-from .spans import String, read_word, span
+from .spans import String, read_word
 from .vocabulary import find_string
+from .wire import WireReader
 
 #: The tag of each kind of list in a Feature.
 KINDS = {"string": 0x0A, "float32": 0x12, "int64": 0x1A}
 _FIELD_1, _FIELD_2 = 0x0A, 0x12  # both with a length
 _ONE_FLOAT, _ONE_INTEGER = 0x0D, 0x08
+STEPS = "steps"
+"""Stands for the dtype of a FeatureList, whose values are the spans of its Features."""
+
 _MALFORMED = -1
 _RECORD_COST = 2000
 
@@ -36,73 +38,15 @@ class Rule(IntEnum):
     NEED = 2
 
 
-class _Reader:
-    """Reads the wire format. A fault sets `bad` and moves to the end, so every loop stops."""
+class _Reader(WireReader):
+    """Reads the messages that examples are made of."""
 
-    def __init__(self, k: Builder, data: Buffer) -> None:
-        k.hides_values = True
-        self.k, self.data, self.position, self.bad = k, data, k.cell(0), k.cell(False)
-
-    def require(self, condition: Expr, end: Expr) -> None:
-        with self.k.if_(negate(condition)):
-            self.bad.set(const(True, "bool"))
-            self.position.set(end)
-
-    def peek(self, end: Expr) -> Expr:
-        here = self.position.get()
-        return self.k.let(tirx.if_then_else(here < end, self.data[here].astype("int64"), const(-1)))
-
-    def expect(self, tag: int, end: Expr) -> None:
-        found = self.peek(end)
-        self.position.add(1)
-        self.require(equal(found, tag), end)
-
-    def varint(self, end: Expr) -> Expr:
-        k = self.k
-        value, shift, byte = k.cell(const(0, "uint64")), k.cell(0), k.cell(128)
-        with k.while_(byte.peek() >= 128):
-            byte.set(select(shift.get() < 64, self.peek(end), -1))
-            self.position.add(1)
-            bits = (byte.get() & 127).astype("uint64") << (shift.get() & 63).astype("uint64")
-            value.set(value.get() | bits)
-            shift.add(7)
-        self.require(byte.get() >= 0, end)
-        return k.cell(signed(value.get())).get()
-
-    def end_of(self, length: Dim, end: Expr) -> Expr:
-        """Where the next `length` bytes end."""
-        fits = self.k.let(all_of(length >= 0, length <= end - self.position.get()))
-        self.require(fits, end)
-        return self.k.let(self.position.get() + select(fits, length, 0))
-
-    def skip(self, length: Dim, end: Expr) -> Expr:
-        """The span of the next `length` bytes."""
-        stop = self.end_of(length, end)
-        start = self.position.get()
-        self.position.set(stop)
-        return self.k.let(span(start, stop - start))
-
-    @contextmanager
-    def fields(self, end: Expr) -> Iterator[Expr]:
-        """Repeats until the end of the message that starts here with its length."""
-        stop = self.end_of(self.varint(end), end)
-        with self.k.while_(self.position.peek() < stop):
-            yield stop
-
-    def skip_field(self, end: Expr) -> None:
-        k = self.k
-        wire_type = k.let(self.varint(end) & 7)
-        length = k.cell(select(equal(wire_type, 1), 8, select(equal(wire_type, 5), 4, -1)))
-        with k.if_(any_of(equal(wire_type, 0), equal(wire_type, 2))):
-            length.set(select(equal(wire_type, 2), self.varint(end), 0))
-        self.skip(length.get(), end)
-
-    def features(self, record: String, visit: Callable[[Expr, Expr], None]) -> None:
-        """Calls `visit` with the spans of each key and its Feature."""
+    def features(self, record: String, tag: int, visit: Callable[[Expr, Expr], None]) -> None:
+        """Calls `visit` with the spans of each key and its value, in the map with this tag."""
         k, end = self.k, self.k.let(record.end)
         self.position.set(record.start)
         with k.while_(self.position.peek() < end):
-            with k.if_(equal(self.peek(end), _FIELD_1)):
+            with k.if_(equal(self.peek(end), tag)):
                 self.position.add(1)
                 with self.fields(end) as stop:
                     self.expect(_FIELD_1, stop)
@@ -125,9 +69,10 @@ class _Reader:
     def values(self, feature: String, dtype: str, visit: Callable[[Expr], None]) -> None:
         """Calls `visit` with each value of a Feature that is not empty and is of this kind."""
         k, end = self.k, self.k.let(feature.end)
-        self.position.set(feature.start + 1)
-        if dtype == "string":
-            with self.fields(end) as stop:
+        self.position.set(feature.start + (dtype != STEPS))
+        if dtype in ("string", STEPS):
+            stop = end if dtype == STEPS else self.end_of(self.varint(end), end)
+            with k.while_(self.position.peek() < stop):
                 self.expect(_FIELD_1, stop)
                 visit(self.skip(self.varint(stop), stop))
             return
@@ -157,10 +102,15 @@ def locate_features(
     table: Sequence[te.Tensor],
     rules: te.Tensor,
     demands: Sequence[str],
+    part: str = "example",
     node: str = "",
 ) -> list[te.Tensor]:
     """For each feature and record its span, and the values before it when counted by feature.
-    Then for each feature the number of its values, and its longest list."""
+    Then for each feature the number of its values, and its longest list.
+
+    `part` is what to read: an `example`, the `context` or the `lists` of a SequenceExample, or a
+    `step` of one of those, which is the one Feature that the table names.
+    """
     batch, width = records.shape[0], len(demands)
 
     def body(k: Primitives, data: Buffer, records: Buffer, rules: Buffer, *rest: Buffer) -> None:
@@ -176,6 +126,9 @@ def locate_features(
                     String.at(k, data, value),
                 )
                 with k.if_(place >= 0):
+                    if part != "example":
+                        k.store(spans, [place, row], value)
+                        return
                     kind = k.let(
                         tirx.if_then_else(
                             feature.length > 0, feature.word(0, 1).astype("int64"), const(-1)
@@ -191,9 +144,13 @@ def locate_features(
 
             with k.loop(0, width) as place:
                 k.store(spans, [place, row], 0)
-            reader.features(String.at(k, data, records[row]), note)
+            if part == "step":
+                k.store(spans, [0, row], records[row])
+            else:
+                tag = _FIELD_2 if part == "lists" else _FIELD_1
+                reader.features(String.at(k, data, records[row]), tag, note)
             with k.loop(0, width) as place:
-                count, fits = _count_values(
+                count, fits = (_count_steps if part == "lists" else _count_values)(
                     reader,
                     String.at(k, data, spans[place, row]),
                     [k.let(rules[place, int(c)]) for c in Rule],
@@ -217,7 +174,10 @@ def locate_features(
             causes = {_MALFORMED: "is malformed or cut off", **dict(enumerate(demands, 1))}
             k.require_all(
                 [
-                    Requirement(negate(equal(fault, n)), ["record ", row, f" {cause}"])
+                    Requirement(
+                        negate(equal(fault, n)),
+                        ["step " if part == "step" else "record ", row, f" {cause}"],
+                    )
                     for n, cause in causes.items()
                 ]
             )
@@ -230,10 +190,22 @@ def locate_features(
     return opaque("locate_features", inputs, [(shape, "int64") for shape in shapes], body, node)
 
 
+def _is_present(feature: String) -> Expr:
+    """Whether the record has it, although it may be empty: nothing starts at 0 but the record."""
+    return feature.start > 0
+
+
+def _count_steps(reader: _Reader, steps: String, rule: Sequence[Expr]) -> tuple[Expr, Expr]:
+    """The length of a FeatureList, and whether it is there if it must be."""
+    count = reader.k.cell(0)
+    reader.values(steps, STEPS, lambda _: count.add(1))
+    return count.get(), any_of(_is_present(steps), rule[Rule.NEED] < 2)
+
+
 def _count_values(reader: _Reader, feature: String, rule: Sequence[Expr]) -> tuple[Expr, Expr]:
     """The length of a feature's list, and whether it keeps the rule."""
     k, (kind, length, need) = reader.k, rule
-    count, fits = k.cell(0), k.cell(need < 2)
+    count, fits = k.cell(0), k.cell(select(_is_present(feature), equal(need, 0), need < 2))
     with k.if_(feature.length > 0):
         found = k.let(feature.word(0, 1).astype("int64"))
         for dtype, tag in KINDS.items():
@@ -259,7 +231,7 @@ def _read_values(
 
 
 def stored_dtype(dtype: str) -> str:
-    return "int64" if dtype == "string" else dtype
+    return "int64" if dtype in ("string", STEPS) else dtype
 
 
 def sparse_feature(

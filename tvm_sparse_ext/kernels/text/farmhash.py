@@ -7,7 +7,7 @@ from ..language.primitives import Primitives
 from .spans import String
 
 
-def _u(value: int) -> Expr:
+def uint64(value: int) -> Expr:
     value %= 2**64
     return (
         const(value, "uint64")
@@ -17,7 +17,7 @@ def _u(value: int) -> Expr:
 
 
 _K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
-_MURMUR = 0xC6A4A7935BD1E995
+MURMUR = 0xC6A4A7935BD1E995
 _SEED = 81
 
 
@@ -27,11 +27,11 @@ class Hasher:
 
     def rotate(self, value: Expr, right: int) -> Expr:
         value = self.keep(value)
-        return value >> _u(right) | value << _u(64 - right)
+        return value >> uint64(right) | value << uint64(64 - right)
 
     def fold(self, value: Expr) -> Expr:
         value = self.keep(value)
-        return value ^ value >> _u(47)
+        return value ^ value >> uint64(47)
 
     def pair(self, first: Expr, second: Expr, factor: Expr) -> Expr:
         second = self.keep(second)
@@ -40,14 +40,14 @@ class Hasher:
 
     def combine(self, first: Expr, second: Expr) -> Expr:
         """FingerprintCat64."""
-        factor = _u(_MURMUR)
+        factor = uint64(MURMUR)
         mixed = (first ^ factor ^ self.fold(second * factor) * factor) * factor
         return self.fold(self.fold(mixed) * factor)
 
     def fingerprint(self, text: String) -> Expr:
         k, size = self.k, text.length
-        result = k.cell(_u(_K2))
-        factor = self.keep(_u(_K2) + size.astype("uint64") * _u(2))
+        result = k.cell(uint64(_K2))
+        factor = self.keep(uint64(_K2) + size.astype("uint64") * uint64(2))
         for least, most, method in (
             (1, 3, self._tiny),
             (4, 7, self._half_words),
@@ -61,16 +61,16 @@ class Hasher:
 
     def _tiny(self, text: String, _factor: Expr) -> Expr:
         size = text.length
-        low = self.keep(text.word(0, 1) + (text.word(size >> 1, 1) << _u(8)))
-        high = self.keep(size.astype("uint64") + (text.word(size - 1, 1) << _u(2)))
-        return self.fold(low * _u(_K2) ^ high * _u(_K0)) * _u(_K2)
+        low = self.keep(text.word(0, 1) + (text.word(size >> 1, 1) << uint64(8)))
+        high = self.keep(size.astype("uint64") + (text.word(size - 1, 1) << uint64(2)))
+        return self.fold(low * uint64(_K2) ^ high * uint64(_K0)) * uint64(_K2)
 
     def _half_words(self, text: String, factor: Expr) -> Expr:
-        first = text.length.astype("uint64") + (text.word(0, 4) << _u(3))
+        first = text.length.astype("uint64") + (text.word(0, 4) << uint64(3))
         return self.pair(first, text.word(text.length - 4, 4), factor)
 
     def _two_words(self, text: String, factor: Expr) -> Expr:
-        head, tail = self.keep(text.word(0) + _u(_K2)), self.keep(text.word(text.length - 8))
+        head, tail = self.keep(text.word(0) + uint64(_K2)), self.keep(text.word(text.length - 8))
         return self.pair(
             self.rotate(tail, 37) * factor + head, (self.rotate(head, 25) + tail) * factor, factor
         )
@@ -84,9 +84,9 @@ class Hasher:
             return left, self.pair(left, a + self.rotate(b + added, 18) + c, factor)
 
         size = text.length
-        head = self.keep(text.word(0) * self.keep(tirx.Select(size > 32, _u(_K2), _u(_K1))))
-        last = [text.word(size - 8) * factor, text.word(size - 16) * _u(_K2)]
-        left, mixed = mix([head, text.word(8), *last], _u(_K2))
+        head = self.keep(text.word(0) * self.keep(tirx.Select(size > 32, uint64(_K2), uint64(_K1))))
+        last = [text.word(size - 8) * factor, text.word(size - 16) * uint64(_K2)]
+        left, mixed = mix([head, text.word(8), *last], uint64(_K2))
         result = self.k.cell(mixed)
         with self.k.if_(size > 32):
             inner = [
@@ -99,16 +99,16 @@ class Hasher:
     def _blocks(self, text: String, _factor: Expr) -> Expr:
         """Rounds of 64 bytes. The last ends with the string, so it may overlap the one before."""
         k, size = self.k, text.length
-        y = k.cell(_u(_SEED * _K1 + 113))
-        z = k.cell(self.keep(self.fold(y.get() * _u(_K2) + _u(113)) * _u(_K2)))
-        x = k.cell(self.keep(_u(_SEED * _K2) + text.word(0)))
-        v0, v1, w0, w1 = (k.cell(_u(0)) for _ in range(4))
-        factor, boost = k.cell(_u(_K1)), k.cell(_u(1))
+        y = k.cell(uint64(_SEED * _K1 + 113))
+        z = k.cell(self.keep(self.fold(y.get() * uint64(_K2) + uint64(113)) * uint64(_K2)))
+        x = k.cell(self.keep(uint64(_SEED * _K2) + text.word(0)))
+        v0, v1, w0, w1 = (k.cell(uint64(0)) for _ in range(4))
+        factor, boost = k.cell(uint64(_K1)), k.cell(uint64(1))
         whole = k.let((size - 1) >> 6)
         with k.loop(0, whole + 1) as block:
             with k.if_(block >= whole):
-                factor.set(_u(_K1) + ((z.get() & _u(255)) << _u(1)))
-                boost.set(_u(9))
+                factor.set(uint64(_K1) + ((z.get() & uint64(255)) << uint64(1)))
+                boost.set(uint64(9))
                 tail = self.keep(w0.get() + ((size - 1) & 63).astype("uint64"))
                 v0.set(self.keep(v0.get() + tail))
                 w0.set(self.keep(tail + v0.get()))
@@ -133,7 +133,7 @@ class Hasher:
             for cell, value in zip((v0, v1, w0, w1, x, z), (*halves, turned, mixed), strict=True):
                 cell.set(value)
         m = factor.get()
-        first = self.pair(v0.get(), w0.get(), m) + self.fold(y.get()) * _u(_K0) + z.get()
+        first = self.pair(v0.get(), w0.get(), m) + self.fold(y.get()) * uint64(_K0) + z.get()
         return self.pair(first, self.pair(v1.get(), w1.get(), m) + x.get(), m)
 
     def _half_block(self, words: list[Expr], first: Expr, second: Expr) -> tuple[Expr, Expr]:

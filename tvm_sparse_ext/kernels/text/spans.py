@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tvm import tirx
+
 from ...ir import spans
 from ...ir.scalars import Buffer, Dim, Expr, all_of, as_expr, clamp, const, equal, minimum, select
 from ..language.builder import Builder
@@ -31,6 +33,18 @@ class String(NamedTuple):
     def end(self) -> Expr:
         return self.start + self.length
 
+    def byte(self, offset: Dim) -> Expr:
+        """As an int64. It must lie inside the string."""
+        return self.data[self.start + offset].astype("int64")
+
+    def peek(self, offset: Expr) -> Expr:
+        """A byte at an offset that is not negative, or -1 after the end."""
+        return tirx.if_then_else(offset < self.length, self.byte(offset), const(-1))
+
+    def part(self, begin: Dim, end: Dim) -> Expr:
+        """The span between two offsets."""
+        return span(self.start + begin, end - begin)
+
     def word(self, offset: Dim, size: int = 8) -> Expr:
         return read_word(self.data, self.start + offset, size)
 
@@ -53,3 +67,15 @@ def are_equal(k: Builder, left: String, right: String) -> Expr:
             difference.set(difference.get() | left.word(at, size) ^ right.word(at, size))
             offset.set(select(equal(difference.get(), const(0, "uint64")), at + size, length))
     return k.let(all_of(same_length, equal(difference.get(), const(0, "uint64"))))
+
+
+def is_before(k: Builder, left: String, right: String) -> Expr:
+    """Whether a string comes before another in the order of their bytes."""
+    shared, offset = k.let(minimum(left.length, right.length)), k.cell(0)
+    difference = k.cell(0)
+    with k.while_(all_of(offset.peek() < shared, equal(difference.peek(), 0))):
+        difference.set(left.byte(offset.get()) - right.byte(offset.get()))
+        offset.add(1)
+    return k.let(
+        select(equal(difference.get(), 0), left.length - right.length, difference.get()) < 0
+    )

@@ -1,16 +1,30 @@
 """Kernels on strings, each of which takes a vector of bytes and a tensor of spans of it."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
-from ...ir.scalars import Buffer, Dim, Expr, any_of, const, maximum, outside, product, select
+from ...ir.scalars import (
+    Buffer,
+    Dim,
+    Expr,
+    any_of,
+    const,
+    equal,
+    maximum,
+    negate,
+    outside,
+    product,
+    select,
+)
 from ...ir.spans import MOST_BYTES
 from ...ir.workarounds import signed
 from ..language.primitives import Primitives
 from ..language.stage import opaque
 from .farmhash import Hasher
 from .spans import String, are_equal, span, span_length
+from .stages import advance
 
 DIGITS = 20
 """The most characters that an integer takes."""
@@ -150,27 +164,76 @@ def cross_counts(rows: Sequence[te.Tensor], batch: Dim) -> list[te.Tensor]:
     return opaque("cross_counts", rows, outputs, body)
 
 
-def cross_hashes(
-    values: Sequence[te.Tensor], starts: te.Tensor, indices: te.Tensor, key: int, buckets: int
-) -> te.Tensor:
-    """The hash of the combination at each (row, column). The last feature varies fastest."""
+def _members(
+    k: Primitives, features: Sequence[Buffer], starts: Buffer, indices: Buffer, i: Expr
+) -> list[Expr]:
+    """The values in the combination at one (row, column). The last feature varies fastest."""
+    row, rest, members = k.let(indices[i, 0]), k.let(indices[i, 1]), []
+    for place in reversed(range(len(features))):
+        first = k.let(starts[place, row])
+        length = k.let(maximum(starts[place, row + 1] - first, 1))
+        members.append(features[place][first + tirx.truncmod(rest, length)])
+        rest = k.let(tirx.truncdiv(rest, length))
+    return members[::-1]
+
+
+def cross_members(values: Sequence[te.Tensor], starts: te.Tensor, indices: te.Tensor) -> te.Tensor:
+    """A row of int64 values for each of the combinations that `cross_counts` has counted."""
 
     def body(k: Primitives, starts: Buffer, indices: Buffer, *buffers: Buffer) -> None:
-        *features, out = buffers
+        def fill(i: Expr) -> None:
+            for place, member in enumerate(_members(k, buffers[:-1], starts, indices, i)):
+                k.store(buffers[-1], [i, place], member)
 
+        k.map(indices.shape[:1], fill, HASH_COST)
+
+    output = [indices.shape[0], len(values)], "int64"
+    return opaque("cross_members", [starts, indices, *values], [output], body)[0]
+
+
+def cross_hashes(
+    values: Sequence[te.Tensor],
+    starts: te.Tensor,
+    indices: te.Tensor,
+    buckets: int,
+    key: int | None = None,
+) -> te.Tensor:
+    """The hash of each combination. Without a key it starts from the first value."""
+
+    def body(k: Primitives, starts: Buffer, indices: Buffer, *buffers: Buffer) -> None:
         def value(i: Expr) -> Expr:
-            row, rest, members = k.let(indices[i, 0]), k.let(indices[i, 1]), []
-            for place in reversed(range(len(features))):
-                first = k.let(starts[place, row])
-                length = k.let(maximum(starts[place, row + 1] - first, 1))
-                members.append(features[place][first + tirx.truncmod(rest, length)])
-                rest = k.let(tirx.truncdiv(rest, length))
-            hashed = tirx.reinterpret("uint64", k.cell(key).get())
-            for member in reversed(members):
-                hashed = Hasher(k).combine(hashed, member.astype("uint64"))
-            return in_buckets(k.cell(hashed).get(), buckets)
+            words = [x.astype("uint64") for x in _members(k, buffers[:-1], starts, indices, i)]
+            seed = [] if key is None else [tirx.reinterpret("uint64", k.cell(key).get())]
+            return in_buckets(
+                k.cell(functools.reduce(Hasher(k).combine, [*seed, *words])).get(), buckets
+            )
 
-        _each(k, out, value, HASH_COST)
+        _each(k, buffers[-1], value, HASH_COST)
 
     output = indices.shape[:1], "int64"
     return opaque("cross_hashes", [starts, indices, *values], [output], body)[0]
+
+
+def first_equal_strings(spans: te.Tensor, data: te.Tensor) -> list[te.Tensor]:
+    """The number of distinct strings, and for each the position of the first that equals it."""
+    count = spans.shape[0]
+
+    def body(k: Primitives, spans: Buffer, data: Buffer, size: Buffer, firsts: Buffer) -> None:
+        hashes = k.scratch([count], "int64")
+
+        def text(i: Expr) -> String:
+            return String.at(k, data, spans[i])
+
+        def confirm(i: Expr) -> Expr:
+            """Different strings may have one hash."""
+            first = k.cell(firsts[i])
+            with k.if_(first.get() < i):
+                advance(k, first, lambda j: negate(are_equal(k, text(j), text(i))))
+            return first.get()
+
+        _each(k, hashes, lambda i: in_buckets(Hasher(k).fingerprint(text(i)), 0), HASH_COST)
+        k.first_occurrences(count, hashes.__getitem__, firsts)
+        _each(k, firsts, confirm, HASH_COST)
+        k.count(count, lambda i: equal(firsts[i], i), size)
+
+    return opaque("first_equal_strings", [spans, data], [([1], "int64"), ([count], "int64")], body)

@@ -1,0 +1,45 @@
+"""Updates the rows of a dense tensor."""
+
+from collections.abc import Callable
+
+from tvm import te
+
+from ...ir.scalars import Buffer, Expr, minimum, negate, outside, select
+from ..language import scalar
+from ..language.primitives import Primitives
+from ..language.stage import opaque
+
+_STRETCH = 256
+
+UPDATES: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "update": lambda _, new: new,
+    "add": scalar.add,
+    "sub": scalar.subtract,
+    "max": lambda old, new: select(new > old, new, old),
+    "min": lambda old, new: select(new < old, new, old),
+}
+
+
+def scatter_rows(data: te.Tensor, places: te.Tensor, updates: te.Tensor, how: str) -> te.Tensor:
+    """The matrix `data`, after each row of `updates` has in turn been applied to the row at its
+    place. A place that is out of range is skipped."""
+    (rows, width), dtype = data.shape, str(data.dtype)
+
+    def body(k: Primitives, data: Buffer, places: Buffer, updates: Buffer, out: Buffer) -> None:
+        def apply(stretch: Expr) -> None:
+            with k.loop(0, places.shape[0]) as i:
+                row = k.let(places[i])
+                with k.if_(negate(outside(row, rows))):
+                    with k.loop(stretch * _STRETCH, minimum((stretch + 1) * _STRETCH, width)) as j:
+                        value = UPDATES[how](scalar.widen(out[row, j]), scalar.widen(updates[i, j]))
+                        k.store(out, [row, j], value.astype(dtype))
+
+        source, target = k.flat(data), k.flat(out)
+        k.map(source.shape, lambda i: k.store(target, i, source[i]))
+        k.map(
+            [(width + _STRETCH - 1) // _STRETCH],
+            apply,
+            places.shape[0] * select(width > _STRETCH, _STRETCH, 0),
+        )
+
+    return opaque("scatter_rows", [data, places, updates], [(data.shape, dtype)], body)[0]
