@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from ..errors import UnsupportedOpError
-from .graph import Node, Subgraph, origin, with_nested
+from .graph import Graph, Node, Subgraph, origin, with_nested
 from .registry import CONVERTERS
 
 _NAMED_NODES = 3
@@ -64,6 +64,29 @@ def infer_ranks(order: list[Node]) -> None:
     for node in order:
         if node.op == "Placeholder" and node.attrs["shape"] is None:
             node.attrs["shape"] = node.attrs.get("likely_shape")
+
+
+def flatten_unranked(graph: Graph, order: list[Node]) -> dict[str, str]:
+    """Makes a vector of an input that may have any rank, if the model treats each of its elements
+    alone and alike. Gives the outputs that then take its shape, each with its name."""
+    found = {}
+    for name, source in graph.inputs.items():
+        if source.attrs["shape"] is not None or not source.attrs.get("takes_any_rank"):
+            continue
+        reached, scalars = {source}, set()
+        for node in order:
+            operands, converter = {tensor.node for tensor in node.inputs}, CONVERTERS.get(node.op)
+            is_pointwise = converter and (converter.elementwise or converter.passes_on)
+            if node.op == "Const" and not node.attrs["value"]().ndim:
+                scalars.add(node)
+            elif operands & reached:
+                if not is_pointwise or operands - reached - scalars:
+                    break
+                reached.add(node)
+        else:
+            source.attrs["shape"] = [None]
+            found |= {key: name for key, tensor in graph.outputs.items() if tensor.node in reached}
+    return found
 
 
 def require_known(node: Node) -> None:

@@ -18,6 +18,7 @@ from ..op.barriers import split_blocks
 from ..runtime.signature import ATTRIBUTE, Signature
 from . import converters  # noqa: F401  (fills the registry)
 from .analysis import (
+    flatten_unranked,
     infer_ranks,
     is_total,
     refuse_unsupported,
@@ -65,6 +66,7 @@ def to_relax(
 def _write_main(c: Context, graph: Graph) -> None:
     order = in_order(tensor.node for tensor in graph.outputs.values())
     infer_ranks(order)
+    shaped_like = flatten_unranked(graph, order)
     bb, used, scope = c.bb, set(order), _Scope(c, defaultdict(dict))
     unused = [name for name, node in graph.inputs.items() if node not in used]
     parameters = parameters_of(c, graph, unused)
@@ -91,6 +93,7 @@ def _write_main(c: Context, graph: Graph) -> None:
         tuple(unused),
         graph.signature_name,
         {name: axes for name, axes in squeezable.items() if axes},
+        shaped_like,
     )
     bb.update_func(main, split_blocks(bb.get()[main]).with_attr(ATTRIBUTE, signature.to_json()))
 

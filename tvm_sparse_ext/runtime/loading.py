@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import Error
 from . import artefact as artefacts
+from .any_rank import AnyRankModel
 from .artefact import Artefact
 from .model import Model
 from .native.model import NativeModel
@@ -13,6 +14,11 @@ from .native.model import NativeModel
 def model_of(artefact: Artefact, threads: int | None = None) -> Model:
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise Error(f"threads must be a positive integer or None, not {threads!r}")
+    model = _model_of(artefact, threads)
+    return AnyRankModel(model) if artefact.signature.shaped_like else model
+
+
+def _model_of(artefact: Artefact, threads: int | None) -> Model:
     if artefact.runtime:
         return NativeModel(artefact, threads)
     try:

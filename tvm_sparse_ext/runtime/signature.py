@@ -51,6 +51,8 @@ class Signature:
     name: str | None = None
     #: For outputs of a `Squeeze` without axes: their open axes, which are dropped at size 1.
     squeezed: dict[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
+    #: Outputs that follow an input of any rank element by element. Both are listed as vectors.
+    shaped_like: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def used_inputs(self) -> list[TensorSpec]:
@@ -76,4 +78,5 @@ class Signature:
             tuple(data["unused"]),
             data.get("name"),
             {key: tuple(axes) for key, axes in data.get("squeezed", {}).items()},
+            dict(data.get("shaped_like", {})),
         )

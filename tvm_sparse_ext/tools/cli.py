@@ -17,6 +17,7 @@ import numpy as np
 from .. import __version__
 from ..errors import Error
 from ..runtime import artefact
+from ..runtime.any_rank import specs_for
 from ..runtime.inputs.arrays import as_array
 from ..runtime.inputs.files import json_string, read_inputs, write_outputs
 from ..runtime.inputs.names import flatten
@@ -24,7 +25,7 @@ from ..runtime.loading import load
 from ..runtime.model import Model
 from ..runtime.signature import Signature
 from . import timing
-from .comparison import compare
+from .comparison import QUANTIZED_NOTE, compare
 
 # Whatever only compiling needs is imported in the command that uses it.
 
@@ -204,7 +205,7 @@ def _build(options: argparse.Namespace, **settings: Any) -> tuple[Any, Model]:
 
 def _arrays(path: Path, signature: Signature) -> dict[str, np.ndarray]:
     flat = flatten(signature, read_inputs(path, signature))
-    used = (spec for spec in signature.inputs if spec.name not in signature.unused)
+    used = specs_for(signature, flat)
     return {spec.name: np.array(as_array(spec, flat[spec.name])) for spec in used}
 
 
@@ -297,8 +298,12 @@ def _reference(options: argparse.Namespace, model: Model) -> Any:
     return reference_model(path, model.signature, options.signature, options.tags)
 
 
-def _agrees(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]) -> bool:
-    verdicts = {name: compare(ours[name], theirs[name]) for name in ours}
+def _agrees(path: Path, ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]) -> bool:
+    from .reference import is_quantized_file
+
+    if is_quantized := is_quantized_file(path):
+        print(QUANTIZED_NOTE)
+    verdicts = {name: compare(ours[name], theirs[name], is_quantized) for name in ours}
     for name, (matches, detail) in verdicts.items():
         print(f"{name!r} {'matches' if matches else 'DIFFERS from'} TensorFlow: {detail}")
     return all(matches for matches, _ in verdicts.values())
@@ -308,7 +313,7 @@ def _verify(options: argparse.Namespace) -> int:
     """Compile a model and compare it with TensorFlow, which runs the model."""
     _, model = _build(options)
     arrays = _arrays(options.inputs, model.signature)
-    return 0 if _agrees(model(arrays), _reference(options, model)(arrays)) else 1
+    return 0 if _agrees(options.model, model(arrays), _reference(options, model)(arrays)) else 1
 
 
 def _bench(options: argparse.Namespace) -> int:
@@ -318,7 +323,7 @@ def _bench(options: argparse.Namespace) -> int:
 
     mod, model = _build(options)
     arrays, reference = _arrays(options.inputs, model.signature), _reference(options, model)
-    if not _agrees(model(arrays), reference(arrays)):
+    if not _agrees(options.model, model(arrays), reference(arrays)):
         return 1
     times = timing.time_engines({"tvm-sparse": model, "TensorFlow": reference}, [arrays])
     for engine, seconds in times.items():

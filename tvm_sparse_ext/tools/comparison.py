@@ -5,8 +5,16 @@ import numpy as np
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 """The largest error allowed, relative to an output's largest finite value or to 0.01."""
 
+_QUANTIZED_TOLERANCE, _QUANTIZED_DTYPES = 0.05, ("float32", "int8", "uint8", "int16")
+QUANTIZED_NOTE = (
+    f"the model is quantised, so the tolerance is {_QUANTIZED_TOLERANCE:.0%}: TFLite also rounds "
+    "what goes into each product to 8 bits, where this computes in float32"
+)
 
-def compare(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
+
+def compare(
+    actual: np.ndarray, expected: np.ndarray, is_quantized: bool = False
+) -> tuple[bool, str]:
     """Whether an output matches TensorFlow's, and by how much it differs."""
     expected = np.asarray(expected, object if isinstance(expected, bytes) else None)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
@@ -14,7 +22,9 @@ def compare(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
             False,
             f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}",
         )
-    if expected.dtype.name not in TOLERANCES:
+    is_rough = is_quantized and expected.dtype.name in _QUANTIZED_DTYPES
+    tolerance = _QUANTIZED_TOLERANCE if is_rough else TOLERANCES.get(expected.dtype.name)
+    if tolerance is None:
         wrong = np.count_nonzero(actual != expected)
         return not wrong, f"{wrong} of {expected.size} elements differ"
     ours, theirs = actual.astype("float64"), expected.astype("float64")
@@ -22,5 +32,5 @@ def compare(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
         return False, "NaN or infinity differs"
     error = np.abs(ours[finite] - theirs[finite]).max(initial=0)
-    allowed = TOLERANCES[expected.dtype.name] * np.abs(theirs[finite]).max(initial=0.01)
+    allowed = tolerance * np.abs(theirs[finite]).max(initial=0.01)
     return bool(error <= allowed), f"largest error {error:.2g}"

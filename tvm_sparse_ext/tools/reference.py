@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tflite
 
 from ..errors import Error, InvalidInputError
 from ..frontend.importers import is_tflite_source
@@ -16,6 +17,7 @@ from ..frontend.readers.saved_model import Tags
 from ..frontend.readers.source import Source
 from ..frontend.readers.tables import INITIALIZERS
 from ..frontend.readers.tensorflow import open_source
+from ..frontend.readers.tflite_tensors import is_quantized
 from ..runtime.signature import Signature
 
 Arrays = Mapping[str, np.ndarray]
@@ -43,6 +45,10 @@ def reference_model(
             raise InvalidInputError(f"TensorFlow refuses: {_first_line(error)}") from None
 
     return call
+
+
+def is_quantized_file(path: Path) -> bool:
+    return is_tflite_source(path) and is_quantized(tflite.Model.GetRootAs(path.read_bytes()))
 
 
 def _first_line(error: Exception) -> str:
@@ -86,6 +92,7 @@ def _interpreter(
         unused = {n: np.zeros(d["shape"], d["dtype"]) for n, d in feeds.items() if n not in inputs}
 
         def run_signature(*arrays: np.ndarray) -> Sequence[np.ndarray]:
+            interpreter.reset_all_variables()  # each of our calls starts from fresh state
             results = runner(**unused, **dict(zip(inputs, arrays, strict=True)))
             return [results[name] for name in outputs]
 
@@ -99,6 +106,7 @@ def _interpreter(
         interpreter.allocate_tensors()
         for name, array in zip(inputs, arrays, strict=True):
             interpreter.set_tensor(feeds[name], array)
+        interpreter.reset_all_variables()
         interpreter.invoke()
         return [interpreter.get_tensor(fetches[name]) for name in outputs]
 

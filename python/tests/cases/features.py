@@ -22,7 +22,7 @@ def crosses(indices, words, shape, numbers):
             num_buckets=0,
             hash_key=0,
             out_type="string",
-            internal_type="string",
+            internal_type="int64",
             **parts,
         ),
         raw.SparseCrossHashed(dense_inputs=[numbers], strong_hash=False, **hashing),
@@ -139,7 +139,7 @@ case(
 
 FIELD_TYPES = {
     **{"double": "float64", "float": "float32", "int64": "int64", "uint64": "uint64"},
-    **{"int32": "int64", "fixed32": "int64", "sfixed64": "int64", "bool": "bool"},
+    **{"int32": "int64", "fixed32": "uint32", "sfixed64": "int64", "bool": "bool"},
     **{"sint32": "int32", "sint64": "int64", "bytes": "string", "string": "string"},
 }
 SINGLE = {"int32": "-5", "string": "nobody", "double": "2.5"}
@@ -190,7 +190,7 @@ def decode_every(messages):
 case(
     "DecodeProtoV2",
     decode_every,
-    *(MESSAGES, MESSAGES[:0], np.tile(MESSAGES, 500)),
+    *(MESSAGES, bad(MESSAGES[:0]), np.tile(MESSAGES, 500)),
     *(bad(text(x)) for x in (FULL[:-1], b"\0\0", b"\x1c", b"\x1b", b"\x1e", b"\x70")),
 )
 case(

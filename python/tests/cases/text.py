@@ -89,7 +89,7 @@ for unit in ("BYTE", "UTF8_CHAR"):
         (THREE, i32([1]), i32([2])),
         (THREE, i64(1), i64(2)),
         (NO_WORDS, i32([]), i32([])),
-        *(bad(THREE, i32([0, first, 0]), i32([1] * 3)) for first in (5, -5)),
+        *(bad(THREE, i32([first, 0, 0]), i32([1] * 3)) for first in (5, -5)),
     )
 
 

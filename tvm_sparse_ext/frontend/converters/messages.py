@@ -7,6 +7,7 @@ import numpy as np
 
 from ... import op
 from ...errors import UnsupportedOpError
+from ...ir.scalars import as_expr
 from ...op.operands import expect
 from ..context import Context
 from ..library.arithmetic import Term, cast, with_number
@@ -110,6 +111,7 @@ def decode_proto(
         Strings(c, messages),
         _described_fields(descriptor_source, message_type, field_names),
     )
+    c.require(as_expr(messages.size) > 0, ["there must be a message"])
     counts = strings.apply(op.text.count_fields, fields=list(map(_code, described)), node=c.node)
     c.tokens.append(c.tensor(counts))
     values = [

@@ -12,7 +12,7 @@ from ...op.operands import expect
 from ..context import Context
 from ..library.arithmetic import Term, cast
 from ..library.indexing import gather
-from ..library.ragged import Rows, Runs, splits_of_ids
+from ..library.ragged import Rows, Runs, neighbours, splits_of_ids
 from ..library.shapes import column, flatten, insert_axis, iota, pack, permute, rows_for, vector
 from ..library.text import (
     Strings,
@@ -127,9 +127,12 @@ def segment_join(
     targets = flatten(c, (Term(c, insert_axis(c, ids, 1)) * width + iota(c, width)).value, 2)
     order = c.apply(op.sort_order, insert_axis(c, targets, 1))
     ordered = from_spans(c, data, gather(c, flatten(c, spans, spans.rank), order))
-    whole = join_runs(
-        c, ordered, splits_of_ids(c, gather(c, targets, order), cells), as_bytes(separator)
-    )
+    first, end = neighbours(c, splits_of_ids(c, gather(c, targets, order), cells))
+    # TensorFlow writes no separator before the first string that is not empty.
+    totals = Runs(c, string_lengths(c, ordered)).splits
+    rows = (insert_axis(c, own, 0) for own in (totals, gather(c, totals, first)))
+    first = (Term(c, c.reshape(c.apply(op.search_sorted, *rows, True), end.shape)) - 1).value
+    whole = join_runs(c, ordered, first, end, as_bytes(separator))
     return moved(c, whole, lambda own: c.reshape(c.relabel(own, [cells]), [count, *inner]))
 
 

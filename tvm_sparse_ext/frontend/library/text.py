@@ -14,7 +14,7 @@ from ..context import Context
 from ..string_values import as_spans, from_spans, moved
 from ..values import Value
 from .arithmetic import Term, with_number
-from .ragged import Runs, neighbours
+from .ragged import Runs
 from .shapes import flatten, iota
 
 
@@ -79,23 +79,23 @@ def laid_out(c: Context, x: Value, separator: bytes) -> tuple[Value, Value]:
     return data, slots.splits
 
 
-def join_runs(c: Context, x: Value, splits: Value, separator: bytes) -> Value:
-    """Joins the strings of a vector between splits, which must be valid."""
+def join_runs(c: Context, x: Value, first: Value, end: Value, separator: bytes) -> Value:
+    """For each pair of positions in a vector, the strings between them as one."""
     data, starts = laid_out(c, x, separator)
-    first, end = (
-        Term(c, ends)
-        for ends in neighbours(c, c.apply(op.pick, starts, splits, c.scalar(0, "int64")))
+    begin, stop = (
+        Term(c, c.apply(op.pick, starts, own, c.scalar(0, "int64"))) for own in (first, end)
     )
-    lengths = (end - first - len(separator)).apply("Maximum", 0)
-    return from_spans(c, data, (first * span(1, 0) + lengths).value)
+    lengths = (stop - begin - len(separator)).apply("Maximum", 0)
+    return from_spans(c, data, (begin * span(1, 0) + lengths).value)
 
 
 def join_last_axes(c: Context, x: Value, kept: int, separator: bytes) -> Value:
     """Joins the strings along all axes but the first `kept`."""
     shape, count = x.shape[:kept], c.name_size(product(x.shape[:kept]))
-    splits = Term(c, iota(c, c.name_size(count + 1))) * c.simplify(product(x.shape[kept:]))
-    whole = join_runs(c, x, splits.value, separator)
-    return moved(c, whole, lambda spans: c.reshape(c.relabel(spans, [count]), shape))
+    length = c.simplify(product(x.shape[kept:]))
+    first = Term(c, iota(c, count)) * length
+    whole = join_runs(c, x, first.value, (first + length).value, separator)
+    return moved(c, whole, lambda spans: c.reshape(spans, shape))
 
 
 def decimal(c: Context, x: Value) -> Value:

@@ -78,7 +78,7 @@ def fill_tables(
                 contents[identity_of(table)] = None
             elif table.op not in _MUTABLE or step in on_loading or not roots + list(restored):
                 contents.setdefault(
-                    identity_of(table), functools.partial(_contents, table, step, files)
+                    identity_of(table), functools.partial(contents_of, table, step, files)
                 )
     for table in tables:
         empty = functools.partial(_nothing, table) if table.op in _MUTABLE else None
@@ -98,7 +98,7 @@ def identity_of(table: Node) -> tuple[str, str]:
     return table.attrs.get("container", ""), table.attrs.get("shared_name") or table.name
 
 
-def _contents(
+def contents_of(
     table: Node, step: Node, files: Mapping[Node, Asset]
 ) -> tuple[np.ndarray, np.ndarray]:
     if step.op in _FROM_TENSORS:

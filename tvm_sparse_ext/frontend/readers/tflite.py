@@ -1,36 +1,30 @@
 """Reads TFLite models. Builtins become their TensorFlow twins, and Flex operators carry theirs."""
 
-import itertools
-import math
+import functools
 import os
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tflite
-import tvm
-from flatbuffers import flexbuffers
-from tvm import relax
-from tvm.relax.frontend.tflite import tflite_frontend as stock
 
 from ...errors import InvalidModelError, UnsupportedOpError
-from ...limits import implied_elements
-from ...runtime.signature import ATTRIBUTE, Signature
-from ..graph import Graph, Node, Tensor, constant_node, placeholder
-from ..interface import tensor_spec
+from ...limits import DEEPEST_CALL, MOST_NODES, Allowance, implied_elements
+from ..graph import Graph, Node, Subgraph, Tensor, constant_node, parameter, placeholder
+from . import tables
 from .files import choose_signature, is_tflite, read_model_file
-from .protobuf import attributes, stated_attributes, tensorflow
-from .tflite_builtins import BUILTINS, Builtin, enum_names
+from .tflite_builtins import BUILTINS, STATEFUL, Builtin, enum_names
+from .tflite_custom import custom_node
+from .tflite_stock import LEFT_TO_TVM, stock_attributes
+from .tflite_tensors import Tensors, items, kind_of
 
-_WHOLE_MODEL_KINDS = ("IF", "WHILE", "CALL", "VAR_HANDLE", "HASHTABLE_", "STABLEHLO_")
-_OPERATORS = enum_names(tflite.BuiltinOperator)
-_OPTIONS = enum_names(tflite.BuiltinOptions)
-_DTYPES = {code: name.lower() for code, name in enum_names(tflite.TensorType).items()}
+#: Beside floats, these take uint8 weights for int8, as converters once stored them.
+_HYBRID = ("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP", "SVDF", "LSTM", "RNN")
+_OPTIONS = {"": enum_names(tflite.BuiltinOptions), "2": enum_names(tflite.BuiltinOptions2)}
 
 
-def read_tflite(source: Any, signature: str | None = None) -> Graph | tvm.IRModule:
-    """A model with subgraphs or state is TVM's to import whole, and comes back as a module."""
+def read_tflite(source: Any, signature: str | None = None) -> Graph:
     if isinstance(source, str | os.PathLike):
         what, source = str(source), read_model_file(Path(source))
     else:
@@ -40,230 +34,255 @@ def read_tflite(source: Any, signature: str | None = None) -> Graph | tvm.IRModu
             if not isinstance(source, bytes | bytearray | memoryview) or not is_tflite(source):
                 raise InvalidModelError(f"{what} is not a TFLite model")
             source = tflite.Model.GetRootAs(bytes(source))
-        reader = _Reader(source, signature)
-        return reader.whole_by_tvm() if reader.has_control_flow() else reader.graph()
+        return _Model(source).graph(signature)
     except (struct.error, IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
         # A flatbuffer is read lazily, so damage shows as any of these.
         raise InvalidModelError(f"{what} is cut off or damaged: {error}") from error
 
 
-def _items(table: Any, field: str) -> list[Any]:
-    return [getattr(table, field)(i) for i in range(getattr(table, field + "Length")())]
+class _Model:
+    """What the subgraphs of a file share."""
 
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        self.implied, self.operators = implied_elements(), Allowance(MOST_NODES, "nodes")
+        #: The node that makes each handle of a table or a variable, wherever that is passed.
+        self.handles: dict[Tensor, Node] = {}
+        #: The steps that fill tables.
+        self.imports: list[tuple[Node, Node]] = []
 
-class _Reader:
-    def __init__(self, model: Any, signature: str | None) -> None:
-        self.model = model
-        offered = {s.SignatureKey().decode(): s for s in _items(model, "SignatureDefs")}
-        chosen = offered or signature is not None
-        self._signature_name = choose_signature(list(offered), signature) if chosen else None
-        self.signature = offered.get(self._signature_name)
-        self.subgraph = model.Subgraphs(self.signature.SubgraphIndex() if self.signature else 0)
-        self.specs = _items(self.subgraph, "Tensors")
-        self.tensors: dict[int, Tensor] = {}
-        self._implied = implied_elements()
-
-    def graph(self) -> Graph:
+    def graph(self, signature: str | None) -> Graph:
+        offered = {s.SignatureKey().decode(): s for s in items(self.file, "SignatureDefs")}
+        name = (
+            choose_signature(list(offered), signature) if offered or signature is not None else None
+        )
+        chosen = offered.get(name)
+        reader = _SubgraphReader(self, chosen.SubgraphIndex() if chosen else 0, {}, 0)
         inputs = {}
-        for name, index in self._ends("Inputs").items():
-            spec = self.specs[index]
-            sizes = _items(spec, "ShapeSignature") or _items(spec, "Shape")
-            shape = [None if size < 0 else size for size in sizes]
-            inputs[name] = placeholder(name, _DTYPES[spec.Type()], shape)
-            self.tensors[index] = inputs[name][0]
-        for operator in _items(self.subgraph, "Operators"):
-            self._read_operator(operator)
-        outputs = {name: self._tensor(index) for name, index in self._ends("Outputs").items()}
-        return Graph(inputs, outputs, signature_name=self._signature_name)
+        for key, index in reader.ends(chosen, "Inputs").items():
+            inputs[key] = placeholder(key, reader.tensors.dtype(index), reader.tensors.shape(index))
+            inputs[key].attrs["takes_any_rank"] = inputs[key].attrs["shape"] is None
+            reader.values[index] = inputs[key][0]
+        reader.read()
+        outputs = {
+            key: Node(key, "Identity", [reader.value(index)], controls=reader.effects)[0]
+            for key, index in reader.ends(chosen, "Outputs").items()
+        }
+        self._fill_tables()
+        return Graph(inputs, outputs, signature_name=name)
 
-    def _kind(self, operator: Any) -> str:
-        code = self.model.OperatorCodes(operator.OpcodeIndex())
-        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-        return _OPERATORS.get(number, f"builtin {number}")
-
-    def has_control_flow(self) -> bool:
-        kinds = map(self._kind, _items(self.subgraph, "Operators"))
-        return any(kind.startswith(_WHOLE_MODEL_KINDS) for kind in kinds)
-
-    def whole_by_tvm(self) -> tvm.IRModule:
-        try:
-            if self.signature and self.signature.SubgraphIndex():
-                raise NotImplementedError("only the first signature can be imported")
-            mod = stock.from_tflite(self.model)
-        except Exception as error:
-            reason = str(error).strip()[:500]
-            raise UnsupportedOpError(
-                f"a TFLite model with control flow or state may use only what "
-                f"TVM's own importer supports: {reason!r}"
-            ) from None
-        main = mod["main"].without_attr("params").without_attr("num_input")
-        results = getattr(main.ret_ty, "fields", [main.ret_ty])
-        ends = []
-        for side, types in (
-            ("Inputs", [parameter.ty for parameter in main.params]),
-            ("Outputs", results),
-        ):
-            names = {index: name for name, index in self._ends(side).items()}
-            pairs = zip(_items(self.subgraph, side), types, strict=True)
-            ends.append(
-                tuple(tensor_spec(names[index], relax.Var("end", ty)) for index, ty in pairs)
+    def _fill_tables(self) -> None:
+        contents: dict[Any, Any] = {}
+        for table, step in self.imports:  # only the first counts
+            contents.setdefault(
+                tables.identity_of(table), functools.partial(tables.contents_of, table, step, {})
             )
-        signature = Signature(ends[0], ends[1], name=self._signature_name)
-        mod["main"] = main.with_attr(ATTRIBUTE, signature.to_json())
-        return mod
+        for node in self.handles.values():
+            node.attrs["contents"] = contents.get(tables.identity_of(node))
 
-    def _ends(self, side: str) -> dict[str, int]:
-        if self.signature is None:
-            indices = list(dict.fromkeys(_items(self.subgraph, side)))
-            named = {self._name(index): index for index in indices}
+
+class _SubgraphReader:
+    """Reads one use of a subgraph. `variables` has the value of each, which it keeps up to date."""
+
+    def __init__(
+        self, model: _Model, number: int, variables: dict[Any, Tensor], depth: int
+    ) -> None:
+        if depth >= DEEPEST_CALL:
+            raise InvalidModelError(f"subgraphs nest deeper than {DEEPEST_CALL}")
+        if not 0 <= number < model.file.SubgraphsLength():
+            raise InvalidModelError(f"the model has no subgraph {number}")
+        self._model, self._depth, self.variables = model, depth, variables
+        self._subgraph = model.file.Subgraphs(number)
+        model.operators.take(self._subgraph.OperatorsLength() + self._subgraph.TensorsLength() + 1)
+        self.tensors = Tensors(model.file, self._subgraph, model.implied)
+        self.values: dict[int, Tensor] = {}
+        self.effects: list[Node] = []
+
+    def ends(self, signature: Any, side: str) -> dict[str, int]:
+        """The model's inputs or outputs."""
+        if signature is None:
+            indices = list(dict.fromkeys(items(self._subgraph, side)))
+            named = {self.tensors.name(index): index for index in indices}
             if len(named) < len(indices):
                 raise InvalidModelError(f"two of the model's {side.lower()} have the same name")
             return named
-        ends = {end.Name().decode(): end.TensorIndex() for end in _items(self.signature, side)}
-        return dict(sorted(ends.items()))
+        return dict(sorted((x.Name().decode(), x.TensorIndex()) for x in items(signature, side)))
 
-    def _name(self, index: int) -> str:
-        return (self.specs[index].Name() or b"").decode(errors="replace") or f"tensor_{index}"
+    def value(self, index: int) -> Tensor:
+        if index not in self.values:
+            self.values[index] = constant_node(
+                self.tensors.constant(index), name=self.tensors.name(index)
+            )
+        return self.values[index]
 
-    def _tensor(self, index: int) -> Tensor:
-        if index not in self.tensors:
-            self.tensors[index] = constant_node(self._constant(index), name=self._name(index))
-        return self.tensors[index]
+    def read(self) -> None:
+        for operator in items(self._subgraph, "Operators"):
+            self._read_operator(operator)
 
-    def _constant(self, index: int) -> np.ndarray:
-        spec = self.specs[index]
-        buffer, dtype = self.model.Buffers(spec.Buffer()), _DTYPES[spec.Type()]
-        if buffer.Offset() > 1:  # large models keep their weights after the flatbuffer
-            data = memoryview(self.model._tab.Bytes)[buffer.Offset() :][: buffer.Size()]
-        else:
-            data = memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
-        if dtype == "string":
-            ends = np.frombuffer(data, "<i4", 2 + struct.unpack_from("<i", data)[0])[1:]
-            strings = [bytes(data[a:b]) for a, b in itertools.pairwise(ends)]
-            return np.array(strings, object).reshape(_items(spec, "Shape"))
-        if spec.Sparsity() is not None:
-            stored = np.frombuffer(data, dtype)
-            self._implied.take(math.prod(_items(spec, "Shape")) - stored.size)
-            return stock.prepare_dense_matrix_from_sparse(spec, stored, dtype)[1]
-        if dtype not in np.sctypeDict:
-            raise UnsupportedOpError(f"the constant {self._name(index)!r} has the type {dtype}")
-        return np.frombuffer(data, dtype).reshape(_items(spec, "Shape"))
-
-    def _quantization(self, index: int) -> dict[str, Any] | None:
-        spec = self.specs[index]
-        parameters = spec.Quantization()
-        if not (parameters and parameters.ScaleLength() and "int" in _DTYPES[spec.Type()]):
-            return None
-        shape = [-1] + [1] * (spec.ShapeLength() - 1 - parameters.QuantizedDimension())
-        shape = shape if parameters.ScaleLength() > 1 else []
-        return {
-            "scale": parameters.ScaleAsNumpy().reshape(shape).tolist(),
-            "zero_point": np.reshape(_items(parameters, "ZeroPoint") or [0], shape).tolist(),
-            "dtype": _DTYPES[spec.Type()],
-        }
-
-    def _real(self, index: int) -> Tensor:
+    def _real(self, index: int, is_hybrid: bool) -> Tensor:
         """The numbers that a tensor stands for."""
-        parameters = self._quantization(index)
+        tensor, parameters, name = (
+            self.value(index),
+            self.tensors.quantization(index),
+            self.tensors.name(index),
+        )
         if parameters is None:
-            return self._tensor(index)
-        return Node(self._name(index), "TFLiteDequantize", [self._tensor(index)], parameters)[0]
+            return tensor
+        if is_hybrid and parameters["dtype"] == "uint8":
+            tensor, parameters["zero_point"] = (
+                Node(name, "Bitcast", [tensor], {"type": "int8"})[0],
+                0,
+            )
+        return Node(name, "TFLiteDequantize", [tensor], parameters)[0]
+
+    def _set_real(self, index: int, tensor: Tensor) -> None:
+        """Every operator works on real numbers, so operands of different scales come out right."""
+        if parameters := self.tensors.quantization(index):
+            tensor = Node(tensor.node.name, "TFLiteQuantize", [tensor], parameters)[0]
+        self.values[index] = tensor
 
     def _read_operator(self, operator: Any) -> None:
-        code = self.model.OperatorCodes(operator.OpcodeIndex())
-        kind = self._kind(operator)
-        inputs, outputs = _items(operator, "Inputs"), _items(operator, "Outputs")
-        name = self._name(outputs[0]) if outputs else kind
-        operands = [self._real(index) if index >= 0 else None for index in inputs]
-        if kind == "CUSTOM" and code.CustomCode() != b"TFLite_Detection_PostProcess":
-            result = _custom(name, code.CustomCode().decode(errors="replace"), operator, operands)
-        elif kind in BUILTINS:
-            dtypes = [_DTYPES[self.specs[index].Type()] for index in outputs]
-            result = BUILTINS[kind](Builtin(kind, name, _options(operator), dtypes), *operands).node
-        else:
-            self._leave_to_tvm(name, kind, operator)
+        file, kind, options = (
+            self._model.file,
+            kind_of(self._model.file, operator),
+            _options(operator),
+        )
+        inputs, outputs = items(operator, "Inputs"), items(operator, "Outputs")
+        name = self.tensors.name(outputs[0]) if outputs else kind
+        if kind in LEFT_TO_TVM:
+            fed = [i for i in inputs if i in self.values and self.values[i].node.op != "Const"]
+            attrs = stock_attributes(file, self._subgraph, operator, kind, fed)
+            self.values[outputs[0]] = Node(
+                name, "TFLiteBuiltin", list(map(self.value, fed)), attrs
+            )[0]
             return
-        for port, index in enumerate(outputs):
-            tensor, parameters = result[port], self._quantization(index)
-            # Every operator works on real numbers, so operands of different scales come out right.
-            quantized = parameters and Node(name, "TFLiteQuantize", [tensor], parameters)[0]
-            self.tensors[index] = quantized or tensor
+        if (results := self._control(kind, name, options, inputs)) is not None:
+            self.values.update(zip(outputs, results, strict=False))
+            return
+        dtypes = list(map(self.tensors.dtype, outputs))
+        is_hybrid = kind.endswith(_HYBRID) and dtypes[:1] == ["float32"]
+        operands = [self._real(index, is_hybrid) if index >= 0 else None for index in inputs]
+        if kind == "CUSTOM":
+            code = file.OperatorCodes(operator.OpcodeIndex()).CustomCode().decode(errors="replace")
+            node = custom_node(name, code, operator, [x for x in operands if x], self.tensors)
+        elif kind in BUILTINS:
+            node = BUILTINS[kind](Builtin(kind, name, options, dtypes), *operands).node
+        else:
+            node = Node(name, kind, [x for x in operands if x])
+        # A recurrent operator gives the new values of its state tensors after its outputs.
+        states = [i for i in inputs if i >= 0 and self.tensors.specs[i].IsVariable()]
+        for port, index in enumerate([*outputs, *(states if node.op in STATEFUL else ())]):
+            self._set_real(index, node[port])
+        if node.op in ("HashTable", "HashTableV2"):
+            self._model.handles[node[0]] = node
+        elif node.op in tables.INITIALIZERS and node.inputs[0] in self._model.handles:
+            self._model.imports.append((self._model.handles[node.inputs[0]], node))
+        elif not outputs:
+            self.effects.append(node)
 
-    def _leave_to_tvm(self, name: str, kind: str, operator: Any) -> None:
-        """Convolutions and the like, quantised or not. Constants are read by TVM itself."""
-        fed = [i for i in _items(operator, "Inputs") if i >= 0 and self._is_computed(i)]
-
-        def emit(bb: Any, tensors: list[Any]) -> Any:
-            table = stock.ExprTable()
-            for index, tensor in zip(fed, tensors, strict=True):
-                table.set_expr(stock.get_tensor_name(self.subgraph, index), tensor)
-            converter = stock.OperatorConverter(
-                self.model, _OneOperator(self.subgraph, operator), table, bb
+    def _control(
+        self, kind: str, name: str, options: Any, inputs: list[int]
+    ) -> Sequence[Tensor] | None:
+        """The results of an operator that has subgraphs or uses a variable, else None."""
+        if kind == "VAR_HANDLE":
+            names = (
+                text.decode(errors="replace")
+                for text in (options.Container() or b"", options.SharedName() or b"")
             )
-            converter.check_unsupported_ops()
-            return converter.convert_map[converter.get_op_code_str(operator)](op=operator)
+            handle = Node(
+                name, "Variable", attrs=dict(zip(("container", "shared_name"), names, strict=True))
+            )
+            handle.attrs["reason"] = "that is read before anything is assigned to it"
+            self._model.handles[handle[0]] = handle
+            return [handle[0]]
+        if kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+            handle = self._model.handles[self.value(inputs[0])]
+            if kind == "ASSIGN_VARIABLE":
+                self.variables[tables.identity_of(handle)] = self.value(inputs[1])
+            return [self.variables.get(tables.identity_of(handle), handle[0])]
+        if kind in _CALLS:
+            callee = _SubgraphReader(
+                self._model, getattr(options, _CALLS[kind])(), self.variables, self._depth + 1
+            )
+            results = callee._call(list(map(self.value, inputs)))
+            self.effects += callee.effects
+            return results
+        if kind in ("IF", "WHILE"):
+            read = self._conditional if kind == "IF" else self._loop
+            return self._results(
+                read(name, options, [*map(self.value, inputs), *self.variables.values()])
+            )
+        return None
 
-        attrs = {
-            "kind": kind,
-            "shapes": [_items(self.specs[i], "Shape") for i in fed],
-            "emit": emit,
+    def _call(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        self.values.update(zip(items(self._subgraph, "Inputs"), operands, strict=True))
+        self.read()
+        return list(map(self.value, items(self._subgraph, "Outputs")))
+
+    def _nested(self, number: int, operands: Sequence[Tensor]) -> Subgraph:
+        """The variables are its last parameters, and its last results."""
+        parameters = [parameter(operand.node.name) for operand in operands]
+        own, first = [node[0] for node in parameters], len(operands) - len(self.variables)
+        handles = self._model.handles
+        handles.update({a: handles[b] for a, b in zip(own, operands, strict=True) if b in handles})
+        inner = _SubgraphReader(
+            self._model,
+            number,
+            dict(zip(self.variables, own[first:], strict=True)),
+            self._depth + 1,
+        )
+        results = inner._call(own[:first])
+        return Subgraph(
+            parameters, [*results, *map(inner.variables.__getitem__, self.variables)], inner.effects
+        )
+
+    def _conditional(self, name: str, options: Any, operands: list[Tensor]) -> Node:
+        numbers = {
+            "then_branch": options.ThenSubgraphIndex(),
+            "else_branch": options.ElseSubgraphIndex(),
         }
-        node = Node(name, "TFLiteBuiltin", [self._tensor(index) for index in fed], attrs)
-        self.tensors.update(
-            {index: node[port] for port, index in enumerate(_items(operator, "Outputs"))}
+        attrs = {key: self._nested(number, operands[1:]) for key, number in numbers.items()}
+        return Node(name, "If", [_as_scalar(operands[0]), *operands[1:]], attrs)
+
+    def _loop(self, name: str, options: Any, operands: list[Tensor]) -> Node:
+        cond, body = (
+            self._nested(n, operands)
+            for n in (options.CondSubgraphIndex(), options.BodySubgraphIndex())
         )
+        if any(
+            result != own[0]
+            for own, result in zip(cond.parameters[::-1], cond.results[:0:-1], strict=False)
+        ):
+            raise UnsupportedOpError(f"the condition of the loop {name!r} changes a variable")
+        cond.results = [_as_scalar(cond.results[0])]
+        return Node(name, "While", operands, {"cond": cond, "body": body})
 
-    def _is_computed(self, index: int) -> bool:
-        return index in self.tensors and self.tensors[index].node.op != "Const"
+    def _results(self, node: Node) -> list[Tensor]:
+        results, handles = node.subgraphs[-1].results, self._model.handles
+        handles.update({node[i]: handles[x] for i, x in enumerate(results) if x in handles})
+        first = len(results) - len(self.variables)
+        self.variables.update({key: node[port] for port, key in enumerate(self.variables, first)})
+        if any(subgraph.effects for subgraph in node.subgraphs):
+            self.effects.append(node)
+        return [node[port] for port in range(first)]
 
 
-class _OneOperator:
-    """A subgraph that shows TVM's importer only one of its operators."""
+_CALLS = {
+    "CALL": "Subgraph",
+    "CALL_ONCE": "InitSubgraphIndex",
+    "STABLEHLO_COMPOSITE": "DecompositionSubgraphIndex",
+}
 
-    def __init__(self, subgraph: Any, operator: Any) -> None:
-        self._subgraph, self.Operators, self.OperatorsLength = (
-            subgraph,
-            lambda _: operator,
-            lambda: 1,
-        )
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._subgraph, name)
+def _as_scalar(test: Tensor) -> Tensor:
+    return Node(test.node.name, "Reshape", [test, constant_node([], "int32")])[0]
 
 
 def _options(operator: Any) -> Any:
-    table = operator.BuiltinOptions()
-    if table is None or not operator.BuiltinOptionsType():
-        return None
-    options = getattr(tflite, _OPTIONS[operator.BuiltinOptionsType()])()
-    options.Init(table.Bytes, table.Pos)
-    return options
-
-
-def _custom(name: str, code: str, operator: Any, operands: list[Tensor | None]) -> Node:
-    inputs = [x for x in operands if x]
-    definition = tensorflow().compat.v1.NodeDef()
-    if not code.startswith("Flex"):
-        # Without the prefix, the options are a map from attribute names to plain values.
-        encoded = (
-            operator.CustomOptionsAsNumpy().tobytes() if operator.CustomOptionsLength() else b""
-        )
-        given = flexbuffers.Loads(encoded) if encoded else {}
-        definition.op = code
-        defaults = attributes(definition)
-        plain = given if isinstance(given, dict) else {}
-        # Types are there as TFLite's numbers, and the converters take them from the operands.
-        kept = {
-            key: value
-            for key, value in plain.items()
-            if not key.startswith("T") and "type" not in key and key != "out_idx"
-        }
-        return Node(name, code, inputs, {**defaults, **kept})
-    encoded = flexbuffers.GetRoot(operator.CustomOptionsAsNumpy().tobytes()).AsVector[1]
-    try:
-        definition.ParseFromString(bytes(encoded.AsStringBytes))
-    except Exception as error:
-        raise InvalidModelError(f"the options of {code!r} are damaged") from error
-    return Node(
-        name, definition.op, inputs, attributes(definition), stated=stated_attributes(definition)
-    )
+    for suffix, names in _OPTIONS.items():
+        table, kind = (getattr(operator, f"BuiltinOptions{suffix}{end}")() for end in ("", "Type"))
+        if table is not None and kind in names.keys() - {0}:
+            options = getattr(tflite, names[kind])()
+            options.Init(table.Bytes, table.Pos)
+            return options
+    return None
