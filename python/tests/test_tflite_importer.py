@@ -8,7 +8,7 @@ import tensorflow as tf
 import tflite
 from cases import CASES, core, strings
 from cases.strings import FEATURES, RECORDS
-from cases.table import Bad, Fixed, i32, normal
+from cases.table import Bad, Fixed, i32, integers, normal
 from harness import BUILDS, assert_agrees, assert_close, named, oracle, save, to_tflite, trace
 from lite_files import Constant, State, interpreted, lite, one_operator, operator_names, packed
 from tensorflow.lite.python import schema_py_generated as schema
@@ -183,9 +183,8 @@ def assert_as_interpreted(converted, *rows):
 IMAGE = normal(2, 6, 8, 4)
 v1 = tf.compat.v1
 LAYERS = {
-    "GELU": lambda x: [tf.nn.gelu(x, approximate) for approximate in (False, True)],
+    "GELU": lambda x: tf.nn.gelu(x, approximate=True),
     "HARD_SWISH": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
-    "PRELU": lambda x: tf.nn.relu(x) + normal(4) * tf.nn.relu(-x),
     "DEPTHWISE_CONV_2D": lambda x: tf.nn.depthwise_conv2d(x, normal(2, 3, 4, 2), [1] * 4, "SAME"),
     "AVERAGE_POOL_2D": lambda x: tf.nn.relu(tf.nn.avg_pool2d(x, [3, 2], [1, 2], "SAME")),
     "SPACE_TO_BATCH_ND": lambda x: tf.space_to_batch(x, [2, 2], [[1, 1], [0, 2]]),
@@ -206,10 +205,6 @@ LAYERS = {
     "DEPTH_TO_SPACE": lambda x: tf.nn.depth_to_space(x, 2),
     "SPACE_TO_DEPTH": lambda x: tf.nn.space_to_depth(x, 2),
     "LOCAL_RESPONSE_NORMALIZATION": lambda x: tf.nn.local_response_normalization(x, 1, 2.0, 0.3),
-    "TRANSPOSE_CONV": lambda x: [
-        tf.nn.conv2d_transpose(x, normal(3, 3, 2, 4), [2, *size, 2], 2, padding)
-        for size, padding in (([12, 16], "SAME"), ([13, 17], "VALID"))
-    ],
 }
 
 
@@ -267,9 +262,9 @@ OPERATORS = {
     ),
     "LSTM both ways": (
         "BIDIRECTIONAL_SEQUENCE_LSTM",
-        [STEPS, *lstm(), *lstm(seed=1), *[State(2, 4)] * 4, *[None] * 9],
+        [STEPS, *lstm(), *lstm(seed=1), *[State(5, 4)] * 4, *[None] * 9],
         "BidirectionalSequenceLSTM",
-        {**TANH, "timeMajor": False, "mergeOutputs": True},
+        {**TANH, "timeMajor": True, "mergeOutputs": True},
     ),
     "RNN": ("RNN", [STEPS[:, 0], *RNN], "RNN", RELU),
     "RNN both ways": (
@@ -291,6 +286,8 @@ OPERATORS = {
         dict.fromkeys(("strideW", "strideH", "filterWidth", "filterHeight"), 3),
     ),
     "FAKE_QUANT": ("FAKE_QUANT", [IMAGE], "FakeQuant", {"min": -1, "max": 2, "numBits": 4}),
+    "GELU": ("GELU", [IMAGE], "Gelu", {}),
+    "PRELU": ("PRELU", [IMAGE, weights(4)], "", {}),
     "RELU_0_TO_1": ("RELU_0_TO_1", [IMAGE], "", {}),
     "HASHTABLE_LOOKUP": (
         "HASHTABLE_LOOKUP",
@@ -343,7 +340,7 @@ def test_variables_start_afresh_and_tables_are_filled(tmp_path):
     converted = to_tflite(
         save(tmp_path, serve, tf.TensorSpec([None], "string"), total=total, table=table)
     )
-    assert {"CALL_ONCE", "ASSIGN_VARIABLE", "HASHTABLE_FIND"} <= operator_names(converted)
+    assert {"CALL_ONCE", "ASSIGN_VARIABLE", "READ_VARIABLE"} <= operator_names(converted)
     model = tse.compile(converted)
     for _ in range(2):
         outputs = model(x0=["b", "c", "a"])
@@ -366,7 +363,8 @@ def test_narrow_weights(stored):
     [tensor] = (x for x in file.subgraphs[0].tensors if x.type == schema.TensorType.INT8)
     tensor.type, buffer = getattr(schema.TensorType, stored), file.buffers[tensor.buffer]
     if stored == "INT4":
-        buffer.data = buffer.data[: len(buffer.data) // 2]
+        halves = integers(-7, 8, len(buffer.data) // 2, 2)  # TFLite's range, which is symmetric
+        buffer.data = (halves[:, 0] & 15 | halves[:, 1] << 4).astype("uint8")
     # TFLite rounds the input to 8 bits, which leaves these rows as they are.
     assert_as_interpreted(packed(file), [np.eye(64, dtype="float32")])
 

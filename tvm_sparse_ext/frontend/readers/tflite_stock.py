@@ -13,8 +13,7 @@ from tvm.relax.frontend.tflite import tflite_frontend as stock
 from .tflite_tensors import buffer_bytes, items
 
 LEFT_TO_TVM = (
-    *("CONV_3D", "DEPTH_TO_SPACE", "LOCAL_RESPONSE_NORMALIZATION", "RESIZE_BILINEAR"),
-    *("SPACE_TO_DEPTH", "TRANSPOSE_CONV"),
+    "CONV_3D DEPTH_TO_SPACE LOCAL_RESPONSE_NORMALIZATION RESIZE_BILINEAR SPACE_TO_DEPTH".split()
 )
 
 
