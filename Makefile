@@ -33,6 +33,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_compile.py
 	$(BIN)/python scripts/bench_interfaces.py
 	$(BIN)/python scripts/bench_inputs.py
+	$(BIN)/python scripts/bench_models.py --sequences --batches 1 32 512
 	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg
 
 # Needs Valgrind and x86-64.

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import sequence_models
 import wide_models
 import workloads
 from bench_support import Peer, check, print_table
@@ -49,8 +50,8 @@ REAL_MODELS = {"sparrow-neuralcf": sparrow_inputs, "tfx-taxi-widedeep": taxi_inp
 
 def exported(name, folder):
     """The SavedModel's path, and a function from a batch size and a seed to inputs."""
-    if name in MODELS:
-        model = MODELS[name]()
+    if make := (MODELS | sequence_models.MODELS).get(name):
+        model = make()
         model.export(str(folder / name))
         return folder / name, model.inputs
     path = Path(os.environ["TVM_SPARSE_MODEL_DIR"], name)
@@ -102,6 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="model names")
     parser.add_argument("--batches", type=int, nargs="+", default=BATCHES)
+    parser.add_argument("--sequences", action="store_true", help="the text and recurrent models")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the cells here")
     parser.add_argument("--chart", type=Path, help="draw the speed-ups in this SVG file")
@@ -110,7 +112,9 @@ def main():
     cells = []
 
     def rows():
-        for name in options.only or [*MODELS, *real]:
+        for name in options.only or (
+            sequence_models.MODELS if options.sequences else [*MODELS, *real]
+        ):
             for cell in measure(name, options.batches, [] if options.no_peers else PEERS):
                 cells.append(cell)
                 yield row(cell)

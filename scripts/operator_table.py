@@ -9,9 +9,18 @@ PAGE = Path(__file__).parents[1] / "docs/operators.md"
 HEADER = "| family | TensorFlow operators |\n|---|---|\n"
 
 
+#: For converters that are functions of the library.
+FAMILIES = {"arithmetic": "elementwise", "indexing": "gather", "reductions": "reduction"}
+
+
+def family_of(function):
+    module = function.__module__.rpartition(".")[2]
+    return FAMILIES.get(module, module).replace("_", " ")
+
+
 def table():
     entries = sorted(
-        (converter.function.__module__.rpartition(".")[2].replace("_", " "), name)
+        (family_of(converter.function), name)
         for name, converter in CONVERTERS.items()
         if not name.startswith("TFLite")
     )

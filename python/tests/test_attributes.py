@@ -14,14 +14,19 @@ from tensorflow.python.framework import op_def_registry
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.frontend.analysis import require_known
 from tvm_sparse_ext.frontend.convert import CONVERTERS
-from tvm_sparse_ext.frontend.graph import Node
+from tvm_sparse_ext.frontend.graph import CASES, IFS, LOOPS, Node
 from tvm_sparse_ext.frontend.readers.graph_def import VARIABLE_OPS
 from tvm_sparse_ext.frontend.readers.protobuf import attributes, stated_attributes
 from tvm_sparse_ext.frontend.readers.tables import INITIALIZERS
 
-OPERATORS = sorted(op for op in CONVERTERS if not op.startswith("TFLite"))
+OPERATORS = sorted(
+    op for op in CONVERTERS if not op.startswith("TFLite") and op not in (*IFS, *CASES, *LOOPS)
+)
 #: All that no converter takes or ignores. A new release of TensorFlow may add to these.
-REFUSED = {"AsString": {"precision", "scientific", "shortest"}}
+REFUSED = {
+    "AsString": {"precision", "scientific", "shortest"},
+    "DecodeProtoV2": {"message_format", "sanitize"},
+}
 
 
 def own_attributes(op):
@@ -47,10 +52,11 @@ def test_every_attribute_is_used_or_ignored_or_refused():
 
 
 def test_the_readers_know_every_attribute_of_the_operators_that_they_resolve():
-    used = "f then_branch else_branch dtype shape key_index value_index vocab_size delimiter offset"
+    used = """f then_branch else_branch branches cond body dtype shape key_index value_index
+    vocab_size delimiter offset"""
     no_effect = """Tout output_shapes config config_proto executor_type container shared_name
-    debug_name allowed_devices validate_shape use_locking"""
-    ops = ["Placeholder", "If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"]
+    debug_name allowed_devices validate_shape use_locking parallel_iterations"""
+    ops = ["Placeholder", *IFS, *CASES, *LOOPS, "PartitionedCall", "StatefulPartitionedCall"]
     ops += ["Assign", "AssignVariableOp", *VARIABLE_OPS, *INITIALIZERS]
     assert {name for op in ops for name in own_attributes(op)} == {
         *used.split(),

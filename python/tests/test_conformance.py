@@ -91,8 +91,9 @@ def test_case(name, shapes, build, target):
 
 
 # These have tests of their own, with the importers.
-ELSEWHERE = {"Switch", "RefSwitch", "Merge", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
+ELSEWHERE = {"Switch", "RefSwitch", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
 ELSEWHERE |= {"HashTable", "HashTableV2", "LookupTableFind", "LookupTableSize"}
+ELSEWHERE |= {op for op in CONVERTERS if op.startswith("Mutable")} | {"BoostedTreesBucketize"}
 
 
 def test_every_operator_has_a_case():

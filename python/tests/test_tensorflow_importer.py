@@ -311,20 +311,6 @@ def test_switch_and_merge(monkeypatch, target):
         )
 
 
-@pytest.mark.parametrize("control_flow_v2", [False, True])
-def test_a_loop_is_refused_by_name(monkeypatch, control_flow_v2):
-    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", control_flow_v2)
-    with tf.Graph().as_default() as graph:
-        tf.identity(
-            tf.while_loop(lambda x: x < 9, lambda x: [x * 2], [v1.placeholder(tf.float32, [])])[0],
-            "y",
-        )
-    with pytest.raises(
-        tse.UnsupportedOpError, match="While" if control_flow_v2 else "NextIteration"
-    ):
-        tse.from_tensorflow(graph.as_graph_def(), outputs=["y"])
-
-
 def test_int32_arithmetic_on_sizes_wraps_or_is_refused():
     def function(x):
         large = tf.shape(x)[0] * 2**30

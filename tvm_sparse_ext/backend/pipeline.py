@@ -45,6 +45,7 @@ def optimize(target: Target | None = None) -> tvm.transform.Pass:
         transform.FuseOneHot(),
         transform.FuseLookups(),
         transform.GroupLookups(),
+        transform.HoistProjections(),
         transform.PackMatmuls(),
         transform.FoldConstants(),
     ]

@@ -69,7 +69,7 @@ def infer_ranks(order: list[Node]) -> None:
 def flatten_unranked(graph: Graph, order: list[Node]) -> dict[str, str]:
     """Makes a vector of an input that may have any rank, if the model treats each of its elements
     alone and alike. Gives the outputs that then take its shape, each with its name."""
-    found = {}
+    found: dict[str, str] = {}
     for name, source in graph.inputs.items():
         if source.attrs["shape"] is not None or not source.attrs.get("takes_any_rank"):
             continue

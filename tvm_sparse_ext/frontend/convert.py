@@ -29,6 +29,7 @@ from .analysis import (
 from .context import Context
 from .graph import (
     CASES,
+    LOOPS,
     Graph,
     Node,
     Shapes,
@@ -203,7 +204,7 @@ class _Scope:
             return [self._as_argument(node, item) for item in attribute]
         if not isinstance(attribute, Subgraph):
             return attribute
-        counts = strides(attribute) if attribute is node.attrs.get("body") else {}
+        counts = strides(attribute) if node.op in LOOPS and attribute == node.subgraphs[1] else {}
         return Body(functools.partial(self._run, node, attribute), is_total(attribute), counts)
 
     def _run(self, node: Node, subgraph: Subgraph, operands: Sequence[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ from .forward_aliases import ForwardAliases
 from .fuse_lookups import FuseLookups
 from .fuse_one_hot import FuseOneHot
 from .group_lookups import GroupLookups
+from .hoist_projections import HoistProjections
 from .lower_calls import BoundAllocations, DropOrdering
 from .merge_checks import MergeChecks
 from .merge_shards import MergeShards
@@ -22,6 +23,7 @@ __all__ = [
     "FuseLookups",
     "FuseOneHot",
     "GroupLookups",
+    "HoistProjections",
     "MergeChecks",
     "MergeShards",
     "PackMatmuls",

@@ -7,6 +7,9 @@ from . import table
 from .strings import IDS, WORDS
 from .table import bad, f32, fixed, i32, i64, normal, raw
 
+PLAIN = {}
+"""The function of each case, as it is written."""
+
 
 def case(name, function, *rows):
     """In a graph with open sizes, since eager loops and arrays are plain Python."""
@@ -15,6 +18,7 @@ def case(name, function, *rows):
         specs = [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in inputs]
         return tf.function(function, input_signature=specs, autograph=False)(*inputs)
 
+    PLAIN[name] = function
     table.case(name, in_graph, *rows)
 
 

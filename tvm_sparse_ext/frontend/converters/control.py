@@ -35,7 +35,7 @@ def const(c: Context, *, value: Callable[[], np.ndarray]) -> Value:
 
 @converter(
     *("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "ReadVariableOp"),
-    *("PlaceholderWithDefault", "NoOp", "ControlTrigger", "DeepCopy", "RefIdentity"),
+    *("PlaceholderWithDefault", "NoOp", "ControlTrigger", "DeepCopy"),
     ignores=["dtype", "shape", "message"],  # they describe the value, or a missing gradient
     folds=True,
     total=True,
@@ -53,14 +53,14 @@ def switch(_c: Context, value: Value, predicate: Value) -> list[Value | None]:
     return [None, value] if predicate.elements else [value, None]
 
 
-@converter(*IFS, total=True, strings=True, kinds=Kind)
+@converter(*IFS, total=True, strings=True, kinds=list(Kind))
 def if_(
     c: Context, test: Value, *operands: Value, then_branch: Body, else_branch: Body
 ) -> list[Value]:
     return conditional(c, truth(c, test), [then_branch, else_branch], operands)
 
 
-@converter(*CASES, strings=True, kinds=Kind)
+@converter(*CASES, strings=True, kinds=list(Kind))
 def case(c: Context, index: Value, *operands: Value, branches: Sequence[Body]) -> list[Value]:
     """An index that is out of range takes the last branch."""
     expect(index.rank == 0, "the index must be a scalar")
@@ -78,7 +78,7 @@ def case(c: Context, index: Value, *operands: Value, branches: Sequence[Body]) -
     return among(0, last + 1, operands)
 
 
-@converter(*LOOPS, strings=True, kinds=Kind)
+@converter(*LOOPS, strings=True, kinds=list(Kind))
 def while_(c: Context, *initial: Value, cond: Body, body: Body) -> list[Value]:
     return Loop(c, cond, body, initial).results()
 

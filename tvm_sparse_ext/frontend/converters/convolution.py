@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -159,7 +160,7 @@ def max_pool(
 ) -> Value:
     """As in TensorFlow, NaN and minus infinity count as the lowest finite number."""
     windows = _Windows(c, data_format, strides, padding, explicit_paddings)
-    lowest = (ml_dtypes.finfo if is_float(x.dtype) else np.iinfo)(x.dtype).min
+    lowest: Any = (ml_dtypes.finfo if is_float(x.dtype) else np.iinfo)(x.dtype).min
     x = windows.channels_last(x)
     x = choose(c, "Greater", x, lowest, x, c.scalar(lowest, x.dtype))
     return windows.restore(

@@ -36,7 +36,7 @@ def _operand(x: Value, what: str) -> str:
 
 @converter("StaticRegexFullMatch", "RegexFullMatch", strings=True, keeps_shape=True)
 def full_match(c: Context, x: Value, *given: Value, pattern: str = "") -> Value:
-    strings, pattern = Strings(c, x), _operand(*given, what="a pattern") if given else pattern
+    strings, pattern = Strings(c, x), _operand(given[0], "a pattern") if given else pattern
     starts, scan, forward = _scanned(c, strings, op.text.Pattern(pattern, is_whole=True))
     matches = Value.of_array(c.elements(forward)[:, 0] >= 0)
     rows = c.apply(op.pick, scan, window(c, starts, [0], strings.spans.shape), c.scalar(0, "int32"))

@@ -111,7 +111,7 @@ def linear_space(c: Context, start: Value, stop: Value, number: Value) -> Value:
     return inner.where(places < maximum(count - 1, 1), stop).value
 
 
-@converter("BoostedTreesBucketize", ignores=["num_features"])
+@converter("BoostedTreesBucketize")
 def bucketize_each(c: Context, *operands: Value) -> list[Value]:
     """The first boundary that is not below each value, or else the last."""
     results, count = [], len(operands) // 2

@@ -19,13 +19,13 @@ from ..values import Kind, Table, Value
 Contents = Callable[[], tuple[np.ndarray, np.ndarray]]
 
 # The reader has found the contents by these.
-_FOUND_BY = ["container", "shared_name", "use_node_name_sharing", "key_dtype", "value_dtype"]
+_FOUND_BY = ["container", "shared_name", "use_node_name_sharing", "value_dtype"]
 
 
 @converter(
     *("HashTable", "HashTableV2", "MutableHashTable", "MutableHashTableV2"),
     *("MutableHashTableOfTensors", "MutableHashTableOfTensorsV2"),
-    ignores=[*_FOUND_BY, "value_shape"],
+    ignores=[*_FOUND_BY, "key_dtype", "value_shape"],
     total=True,
 )
 def hash_table(c: Context, *, contents: Contents | None = None) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ..library.control_flow import Body, Loop
 from ..library.reductions import matrix_product, reduce
 from ..library.shapes import concatenate, insert_axis, permute, window
 from ..registry import converter
-from ..values import Value
+from ..values import TensorList, Value
 
 _NORM_EPSILON = 1e-8
 _LIMITS = {"RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
@@ -60,7 +61,7 @@ class _Cell:
         state = [c.broadcast_to(x, c.common_shape(x.shape, [batch, 1])) for x in fresh]
         state = [c.with_shape(x, [batch, x.shape[1]], "the state") for x in state]
 
-        def body(variables: Sequence[Value]) -> list[Value]:
+        def body(variables: Sequence[Any]) -> list[Value]:
             step, outputs, *state = variables
             sums = _times(c, state[0], recurrent) + lists.read(c, sequence, c.size(step))
             state = self._step(sums.value, *state[1:])
@@ -77,6 +78,7 @@ class _Cell:
             *state,
         ]
         _, outputs, *state = Loop(c, goes_on, Body(body, strides={0: 1}), initial).results()
+        assert isinstance(outputs, TensorList)
         return [lists.stacked(c, outputs), *state]
 
     def _step(self, sums: Value, cell: Value | None = None) -> list[Value]:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ... import op
-from ...ir.scalars import Dim, any_of, equal, product, static
+from ...ir.scalars import Dim, any_of, as_expr, equal, negate, outside, product, static
 from ...op.operands import expect
 from ..context import Context
 from ..string_values import as_spans, from_spans
 from ..values import Value
 from .arithmetic import cast, compute, select_v2, with_number
 from .reductions import reduce
-from .shapes import flatten, iota, permute
+from .shapes import flatten, iota, permute, window
 
 
 def gather(c: Context, x: Value, indices: Value, axis: int = 0, batch_dims: int = 0) -> Value:
@@ -21,6 +21,12 @@ def gather(c: Context, x: Value, indices: Value, axis: int = 0, batch_dims: int 
         inside = np.all((arrays[1] >= 0) & (arrays[1] < x.shape[axis]))
         expect(bool(inside), f"an index of {arrays[1]} is not in [0, {x.shape[axis]})")
         return Value.of_elements(arrays[0].take(arrays[1], axis), x.dtype)
+    is_counted = indices.rank == 0 and indices.elements is not None and not indices.is_constant
+    if is_counted and axis == 0 < x.rank:  # as in a loop, so it takes no kernel to check it
+        index, (rows, *row) = c.size(indices), x.shape
+        fits = any_of(negate(outside(as_expr(index), rows)), equal(product(row), 0))
+        c.require(fits, ["index ", index, " is not in [0, ", rows, ")"])
+        return c.reshape(window(c, x, [index, *[0] * len(row)], [1, *row]), row)
     return c.apply(op.gather, x, indices, axis, batch_dims, node=c.node)
 
 

@@ -72,7 +72,7 @@ class Tensors:
         spec, dtype = self.specs[index], self.dtype(index)
         data, shape = buffer_bytes(self._model, spec.Buffer()), items(spec, "Shape")
         if dtype == "string":
-            ends = (
+            ends: Any = (
                 np.frombuffer(data, "<i4", 2 + struct.unpack_from("<i", data)[0])[1:]
                 if data
                 else []

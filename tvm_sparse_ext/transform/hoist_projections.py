@@ -1,0 +1,113 @@
+"""Multiplies all the steps of a sequence by a matrix at once, before the loop that reads them."""
+
+import functools
+import operator
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from .. import op
+from ..ir.bindings import with_blocks, without_unused_functions
+from ..ir.relax_workarounds import add_callback
+from ..ir.scalars import Expr, dtype_of, same_shape, static
+from ..ir.values import attributes_of, is_constant, shape_expr, shape_of, tensor_type
+from ..op.indexing import WINDOW
+from ..op.loops import LOOP
+from . import matching
+from .rewriting import Block, rewrite_blocks
+
+
+def HoistProjections() -> tvm.transform.Pass:
+    """One large product is faster than many of a few rows each.
+
+    Before::
+
+        loop(step, xs, h), with step: ... matmul(xs[i], w) ...
+
+    After::
+
+        loop(step, matmul(xs, w), xs, h), with step: ... projected[i] ...
+    """
+
+    def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        bb = relax.BlockBuilder(mod)
+        done: set[Expr] = set()
+        # A function that this replaces has loops of its own, which its copy then has too.
+        while pending := sorted(set(_relax_functions(bb.get())) - done, key=lambda x: x.name_hint):
+            done.add(name := pending[0])
+            if _has_loop(function := bb.get()[name]):
+                rule = functools.partial(_hoist, bb)
+                bb.update_func(name, rewrite_blocks(function, operator.methodcaller("apply", rule)))
+        return (
+            without_unused_functions(bb.get())
+            if len(bb.get().functions) > len(mod.functions)
+            else mod
+        )
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="HoistProjections")
+
+
+def _relax_functions(mod: tvm.IRModule) -> list[Expr]:
+    return [name for name, f in mod.functions_items() if isinstance(f, relax.Function)]
+
+
+def _has_loop(function: relax.Function) -> bool:
+    return any(LOOP.matches(b.value) for block in function.body.blocks for b in block.bindings)
+
+
+def _hoist(bb: relax.BlockBuilder, block: Block, value: Expr) -> Expr | None:
+    if not LOOP.matches(value):
+        return None
+    name, goes_on, *operands = value.args
+    step = bb.get()[name]
+    fixed = list(step.params)[: len(operands) + 1 - len(step.ret_ty.fields)]
+    projections = _Projections(fixed)
+    step = rewrite_blocks(step, lambda inner: inner.apply(projections.take))
+    if not projections.found:
+        return None
+    added = [
+        block.emit(op.matmul(operands[place], weights)) for _, place, weights in projections.found
+    ]
+    parameters = [*fixed, *(own for own, *_ in projections.found), *list(step.params)[len(fixed) :]]
+    step = with_blocks(step, step.body.blocks, parameters).without_attr("global_symbol")
+    return op.loop(
+        add_callback(bb, step, "step"),
+        goes_on,
+        *operands[: len(fixed)],
+        *added,
+        *operands[len(fixed) :],
+    )
+
+
+class _Projections:
+    """Finds, in the body of a loop, products of a constant and one step of a fixed parameter."""
+
+    def __init__(self, fixed: list[Expr]) -> None:
+        self._places = {parameter: place for place, parameter in enumerate(fixed)}
+        #: For each: the parameter for all its results, the place of the sequence, and the constant.
+        self.found: list[tuple[Expr, int, Expr]] = []
+
+    def take(self, block: Block, value: Expr) -> Expr | None:
+        if (call := matching.matmul(block, value)) is None:
+            return None
+        rows, weights = call.args[0], block.origin(call.args[1])
+        while (view := block.call(rows, "reshape")) is not None:
+            rows = view.args[0]
+        cut = block.call(rows, WINDOW)
+        if cut is None or not is_constant(weights) or weights.ty.ndim != 2:
+            return None
+        sequence, begin, strides = (
+            block.origin(cut.args[0]),
+            cut.args[1].fields,
+            attributes_of(cut)["strides"],
+        )
+        if sequence not in self._places or sequence.ty.ndim < 2 or set(strides) != {1}:
+            return None
+        (*lead, depth), (own_depth, columns) = shape_of(sequence), shape_of(weights)
+        if not same_shape(shape_of(cut), [1, *lead[1:], own_depth]) or static(depth) != own_depth:
+            return None
+        projected = relax.Var("projected", tensor_type([*lead, columns], dtype_of(call)))
+        self.found.append((projected, self._places[sequence], weights))
+        row = block.emit(op.window(projected, list(begin), [1, *lead[1:], columns], strides))
+        return relax.op.reshape(row, shape_expr(shape_of(call)))
