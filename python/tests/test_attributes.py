@@ -92,7 +92,7 @@ def test_the_rest_is_refused_unless_at_its_default(op, name):
 
     check()
     kind = definition.attr[name].WhichOneof("value")
-    setattr(definition.attr[name], kind, {"b": True, "i": 3}[kind])
+    setattr(definition.attr[name], kind, {"b": True, "i": 3, "s": b"text"}[kind])
     with pytest.raises(tse.UnsupportedOpError, match=f"with {name}="):
         check()
 

@@ -15,7 +15,15 @@ from tvm_sparse_ext.frontend.convert import CONVERTERS
 SIZES = [0, 1e-20, 1e-7, 1e-3, 0.1, 0.3, 0.5, 0.9, 1, 1.5, 2, 2.5, 3, 9, 15, 20, 80, 88.5, 100, 1e4]
 #: TensorFlow computes these from `exp(x) - 1` or `1 + exp(x)`, so only to the last bit of 1.
 CANCELLING = ("Elu", "Selu", "Softplus")
-OTHER_OPERANDS = {"AddN", "Cast", "SelectV2", "LogicalAnd", "LogicalOr", "LogicalNot"}
+OTHER_OPERANDS = {
+    "AccumulateNV2",
+    "AddN",
+    "Cast",
+    "SelectV2",
+    "LogicalAnd",
+    "LogicalOr",
+    "LogicalNot",
+}
 OTHER_OPERANDS |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor"}
 OPERATORS = sorted({op for op, c in CONVERTERS.items() if c.elementwise} - OTHER_OPERANDS)
 

@@ -201,3 +201,9 @@ def formatted(x):
 
 
 case("StringFormat", formatted, fixed(np.int32([1])), bad(fixed(np.int32([0]))))
+case(
+    "Case/with an assertion",
+    lambda index, x: tf.switch_case(index, [lambda: x, lambda: formatted(x)]),
+    (i32(0), i32([0])),
+    bad(i32(1), i32([0])),
+)

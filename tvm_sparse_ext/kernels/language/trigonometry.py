@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from ...ir.scalars import Expr, const, dtype_of, equal, select
-from .scalar import FUNCTIONS, c_function, like, log1p, multiply, polynomial
+from ...ir.scalars import Expr, dtype_of, equal, select
+from .scalar import FUNCTIONS, c_function, flushed, like, listed, log1p, multiply, polynomial
 
 
 def _for_float32(function: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -19,9 +19,13 @@ def _for_float32(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return function
 
 
+def _bits(x: Expr) -> Expr:
+    return tirx.reinterpret(dtype_of(x).replace("float", "int"), x)
+
+
 def _with_sign_of(x: Expr, size: Expr) -> Expr:
-    sign = tirx.reinterpret("int32", x) & ~const(2**31 - 1, "int32")
-    return tirx.reinterpret("float32", tirx.reinterpret("int32", size) | sign)
+    sign = _bits(x) & ~tirx.max_value(dtype_of(_bits(x)))
+    return tirx.reinterpret(dtype_of(x), _bits(size) | sign)
 
 
 def _angle(rise: Expr, run: Expr) -> Expr:
@@ -48,13 +52,18 @@ def atan(x: Expr) -> Expr:
     return _with_sign_of(x, _angle(tirx.abs(x), like(1, x)))
 
 
-@_for_float32
+@listed
 def atan2(y: Expr, x: Expr) -> Expr:
-    rise, run, zero = tirx.abs(y), tirx.abs(x), like(0, x)
-    diagonal = select(equal(rise, zero), zero, like(math.pi / 4, x))  # where both are infinite too
-    angle = select(equal(rise, run), diagonal, _angle(rise, run))
-    is_behind = tirx.reinterpret("int32", x) < 0
-    return _with_sign_of(y, select(is_behind, like(math.pi, x) - angle, angle))
+    rise, run = tirx.abs(y), tirx.abs(x)
+    angle = (
+        _angle(rise, run)
+        if dtype_of(x) == "float32"
+        else c_function("atan2", flushed(rise), flushed(run))
+    )
+    # Two infinities are on the diagonal too, and in TensorFlow so are denormals.
+    diagonal = select(equal(_bits(rise) | _bits(run), 0), like(0, x), like(math.pi / 4, x))
+    angle = select(equal(rise, run), diagonal, angle)
+    return _with_sign_of(y, select(_bits(x) < 0, like(math.pi, x) - angle, angle))
 
 
 @_for_float32

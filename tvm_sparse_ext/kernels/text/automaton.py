@@ -17,8 +17,7 @@ from ...errors import UnsupportedOpError
 from .patterns import INVALID, MOST_CHARACTERS, Pattern, State, characters_of
 from .unicode import character_table
 
-_MOST_CELLS = 1 << 22
-_MOST_STATES = 1 << 13
+_MOST_CELLS, _MOST_STATES = 1 << 24, 1 << 14
 READER_BITS = MOST_CHARACTERS.bit_length()
 
 

@@ -41,6 +41,9 @@ class Rule(IntEnum):
 class _Reader(WireReader):
     """Reads the messages that examples are made of."""
 
+    #: For a SequenceExample, TensorFlow wants each key before its value and nothing after a list.
+    is_strict = False
+
     def features(self, record: String, tag: int, visit: Callable[[Expr, Expr], None]) -> None:
         """Calls `visit` with the spans of each key and its value, in the map with this tag."""
         k, end = self.k, self.k.let(record.end)
@@ -57,9 +60,11 @@ class _Reader(WireReader):
     def _entry(self, end: Expr, visit: Callable[[Expr, Expr], None]) -> None:
         k = self.k
         key, value = k.cell(0), k.cell(0)
-        with k.loop(0, 2):
+        with k.loop(0, 2) as place:
             tag = self.varint(end)
             self.require(any_of(equal(tag, _FIELD_1), equal(tag, _FIELD_2)), end)
+            if self.is_strict:
+                self.require(equal(tag, select(place > 0, _FIELD_2, _FIELD_1)), end)
             field = self.skip(self.varint(end), end)
             key.set(select(equal(tag, _FIELD_1), field, key.get()))
             value.set(select(equal(tag, _FIELD_2), field, value.get()))
@@ -119,6 +124,7 @@ def locate_features(
 
         def parse(row: Expr) -> None:
             reader, fault = _Reader(k, data), k.cell(0)
+            reader.is_strict = part != "example"
 
             def note(key: Expr, value: Expr) -> None:
                 place, feature = (
@@ -211,6 +217,8 @@ def _count_values(reader: _Reader, feature: String, rule: Sequence[Expr]) -> tup
         for dtype, tag in KINDS.items():
             with k.if_(equal(found, tag)):
                 reader.values(feature, dtype, lambda _: count.add(1))
+        if reader.is_strict:
+            reader.require(reader.position.get() >= feature.end, k.let(feature.end))
         is_multiple = equal(tirx.truncmod(count.get(), k.let(maximum(-length, 1))), 0)
         right_length = select(length < 0, is_multiple, equal(count.get(), length))
         fits.set(all_of(equal(found, kind), any_of(equal(need, 0), right_length)))
