@@ -63,6 +63,9 @@ MODELS = {
     "text_tf_idf": text_model(
         lambda: [vectorizer(output_mode="tf_idf", ngrams=2), keras.layers.Dense(8)]
     ),
+    "text_multi_hot": text_model(
+        lambda: [vectorizer(output_mode="multi_hot"), keras.layers.Dense(8)]
+    ),
     "text_conv": text_model(
         lambda: embedded_text(
             keras.layers.Conv1D(64, 5, padding="same", activation="relu"),

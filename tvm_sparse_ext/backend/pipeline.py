@@ -15,7 +15,7 @@ from .targets import host_target
 from .whole_program import WholeProgram
 
 NAME = op.PIPELINE
-_LEFT_TO_PROGRAMS = ["relax.sparse.loop", "relax.sparse.write_rows"]
+_LEFT_TO_PROGRAMS = ["relax.sparse.loop", "relax.sparse.row", "relax.sparse.write_rows"]
 
 
 def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transform.Pass:
@@ -46,7 +46,9 @@ def optimize(target: Target | None = None) -> tvm.transform.Pass:
         transform.FuseLookups(),
         transform.GroupLookups(),
         transform.HoistProjections(),
+        transform.ViewRows(),
         transform.PackMatmuls(),
+        transform.SinkWindows(),
         transform.FoldConstants(),
     ]
     return _for_target(target, in_one_block(passes, "tvm_sparse.optimize"))
@@ -55,7 +57,7 @@ def optimize(target: Target | None = None) -> tvm.transform.Pass:
 @tvm.transform.module_pass(opt_level=0, name="Legalize")
 def _legalize(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     # A reshape stays a view, and `after` a barrier that keeps checks alive and in order.
-    # A native program runs loops and their writes itself.
+    # A native program runs loops and their reads and writes itself.
     kept = ["relax.reshape", "relax.sparse.after", *_LEFT_TO_PROGRAMS]
     passes = [
         stock.LegalizeOps({"relax.concat": _concat}, [*kept, "relax.sparse.check_sizes"]),

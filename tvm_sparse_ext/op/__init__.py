@@ -33,11 +33,11 @@ from .indexing import (
     window,
 )
 from .loops import loop, write_rows
-from .matmul import matmul, pack_panels, packed_matmul
+from .matmul import matmul, pack_panels, packed_matmul, sliding_matmul
 from .ordering import merge_rows, run_ids, search_sorted, sort_order, top_positions
 from .reshape import sparse_reshape
 from .segment import segment_count, segment_reduce
-from .selection import nonzero, unique
+from .selection import drop_repeats, nonzero, unique
 from .sequences import count_runs, cumsum, iota, partition, row_ids, run_indices, stitch
 from .strings import (
     as_string,
@@ -67,6 +67,7 @@ __all__ = [
     "ctc_greedy",
     "cumsum",
     "dense_feature",
+    "drop_repeats",
     "elementwise",
     "embedding_bags",
     "emit",
@@ -101,6 +102,7 @@ __all__ = [
     "search_sorted",
     "segment_count",
     "segment_reduce",
+    "sliding_matmul",
     "sort_order",
     "sparse_feature",
     "sparse_fill_empty_rows",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import relax
 
 from ..ir.scalars import Dim, Expr, all_of, as_expr, dtype_of, same_shape, static
@@ -239,6 +240,13 @@ def _patches_type(
     return tensor_type([batch, rows, columns, *window, channels], dtype_of(images))
 
 
+def _bitcast_type(data: Expr, dtype: str) -> Any:
+    (rows, width), bits = tensor_shape(data, "data", [2]), tvm.DataType(dtype).bits
+    own = tvm.DataType(dtype_of(data)).bits
+    expect(static(width) == max(bits // own, 1), "a row must hold one number of the wider type")
+    return tensor_type([rows, max(own // bits, 1)], dtype)
+
+
 def _scattered_type(data: Expr, places: Expr, updates: Expr, how: str) -> Any:
     expected = [*tensor_shape(places, "places", [1], ["int64"]), tensor_shape(data, "data", [2])[1]]
     shape = tensor_shape(updates, "updates", [2], [dtype_of(data)])
@@ -249,11 +257,7 @@ def _scattered_type(data: Expr, places: Expr, updates: Expr, how: str) -> Any:
 patches = kernel_operator(
     kernels.patches, "images: Tensor, rows: Scalar, columns: Scalar", _patches_type
 )
-bitcast = kernel_operator(
-    kernels.bitcast,
-    "data: Tensor, count: Scalar",
-    lambda _, count, dtype: tensor_type([count], dtype),
-)
+bitcast = kernel_operator(kernels.bitcast, "data: Tensor", _bitcast_type)
 scatter_rows = kernel_operator(
     scatter.scatter_rows, "data: Tensor, places: Tensor, updates: Tensor", _scattered_type
 )

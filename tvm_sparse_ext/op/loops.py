@@ -1,6 +1,6 @@
-"""Loops, and the write that builds up their lists.
+"""Loops, and how they read and write their lists.
 
-A native program runs both itself, in constant stack and in place. The legalizations are for the VM.
+A native program runs these itself, in constant stack and in place. The legalizations serve the VM.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,12 @@ from ..ir.values import fields, shape_expr, tensor_type
 from ..kernels.dense import indexing as kernels
 from ..limits import MOST_STEPS
 from .definition import Operator
+from .kernel_calls import call_kernel
 from .operands import expect, tensor_shape
 
 LOOP = Operator("loop", "step: Any, goes_on: Tensor, *operands: Any")
+#: `data[index]`. Only `ViewRows` makes it, of a tensor that outlives the result.
+ROW = Operator("row", "data: Tensor, index: Scalar")
 WRITE_ROWS = Operator("write_rows", "data: Tensor, rows: Scalar, begin: Scalar, *part: Tensor")
 
 
@@ -100,3 +103,13 @@ def _written_type(data: Expr, rows: Expr, _begin: Expr, *part: Expr) -> Any:
 
 
 WRITE_ROWS.is_kernel(kernels.write_rows)
+
+
+@ROW.relation
+def _row_type(data: Expr, _index: Expr) -> Any:
+    return tensor_type([1, *tensor_shape(data, "data")[1:]], dtype_of(data))
+
+
+@ROW.legalization
+def _legalize_row(bb: relax.BlockBuilder, data: Expr, index: Expr) -> Expr:
+    return call_kernel(bb, kernels.copy_row, data, index)

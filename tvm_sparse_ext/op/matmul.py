@@ -9,7 +9,7 @@ from ..ir.scalars import Dim, Expr, dtype_of, same, same_shape, simplify, static
 from ..ir.targets import on_gpu
 from ..ir.values import known_shape, shape_expr, shape_of, tensor_type
 from ..kernels.dense import matmul as kernels
-from .definition import Operator
+from .definition import Operator, kernel_operator
 from .dense import reduce
 from .indexing import broadcast
 from .kernel_calls import call_kernel
@@ -116,3 +116,15 @@ def _matmul_type(left: Expr, panels: Expr, columns: Expr, *bias: Expr, activatio
 @PACKED_MATMUL.legalization
 def _legalize_matmul(bb: relax.BlockBuilder, *operands: Expr, activation: str = "") -> Expr:
     return call_kernel(bb, kernels.packed_matmul, *operands, activation=activation)
+
+
+def _sliding_type(left: Expr, panels: Expr, columns: Expr, count: Expr, stride: int) -> Any:
+    lines, _ = tensor_shape(left, "left", [2], [dtype_of(panels)])
+    return tensor_type([lines, count, columns], dtype_of(left))
+
+
+sliding_matmul = kernel_operator(
+    kernels.sliding_matmul,
+    "left: Tensor, panels: Tensor, columns: Scalar, count: Scalar",
+    _sliding_type,
+)

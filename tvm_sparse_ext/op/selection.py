@@ -9,7 +9,7 @@ from ..ir.values import fields, tensor_type
 from ..kernels.sparse import selection as kernels
 from ..kernels.text.strings import first_equal_strings
 from .checks import with_sizes
-from .definition import Operator
+from .definition import Operator, kernel_operator
 from .kernel_calls import call_kernel, emit_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape
 
@@ -58,3 +58,6 @@ def _legalize_unique(
     size, firsts = fields(bb, emit_kernel(bb, find, data, *text))
     firsts, [distinct] = with_sizes(bb, firsts, size, "distinct")
     return call_kernel(bb, kernels.unique, data, firsts, distinct, index_dtype)
+
+
+drop_repeats = kernel_operator(kernels.drop_repeats, "data: Tensor", lambda data: data.ty)

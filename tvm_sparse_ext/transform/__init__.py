@@ -13,6 +13,8 @@ from .merge_shards import MergeShards
 from .pack_matmuls import PackMatmuls
 from .schedule_kernels import ScheduleKernels
 from .simplify_sparse import SimplifySparse
+from .sink_windows import SinkWindows
+from .view_rows import ViewRows
 
 __all__ = [
     "BoundAllocations",
@@ -29,4 +31,6 @@ __all__ = [
     "PackMatmuls",
     "ScheduleKernels",
     "SimplifySparse",
+    "SinkWindows",
+    "ViewRows",
 ]

@@ -7,11 +7,12 @@ import tvm
 from tvm import relax
 
 from .. import op
-from ..ir.scalars import Expr, dtype_of, is_float, same, static
+from ..ir.scalars import Expr, dtype_of, is_float, same, same_shape, static
 from ..ir.values import attributes_of, constant, constant_array, is_constant, shape_of
 from ..op.dense import REDUCE
 from ..op.indexing import ONE_HOT
 from ..op.operands import INDEX_DTYPES, as_tensor
+from ..op.segment import SEGMENT_REDUCE
 from . import matching
 from .rewriting import Block, block_pass
 
@@ -28,8 +29,10 @@ def FuseOneHot() -> tvm.transform.Pass:
     After::
 
         y = matmul(x, weights[:n]) + sum(pick(weights[n:], ids, 0), axis=1)
+
+    Nor is a bag of words, whether counted, weighted or only marked.
     """
-    return block_pass("FuseOneHot", lambda block: block.apply(_fuse))
+    return block_pass("FuseOneHot", lambda block: block.apply(_fuse, _fuse_counts))
 
 
 def _unshaped(block: Block, value: Expr) -> Expr:
@@ -64,16 +67,21 @@ def _hot_ids(block: Block, piece: Expr) -> Expr | None:
     return call.args[0] if fits else None
 
 
+def _is_finite(weights: Expr) -> bool:
+    """Zero times infinity is NaN, which a lookup would not give."""
+    is_known = is_constant(weights) and is_float(dtype_of(weights))
+    return is_known and bool(np.isfinite(constant_array(weights)).all())
+
+
 def _fuse(block: Block, value: Expr) -> Expr | None:
     if matching.matmul(block, value) is None or any(x.ty.ndim != 2 for x in value.args):
         return None
     pieces, weights = _pieces(block, value.args[0]), block.origin(value.args[1])
     ids = [_hot_ids(block, piece) for piece in pieces]
     widths = [static(shape_of(piece)[1]) for piece in pieces]
-    if all(x is None for x in ids) or None in widths or not is_constant(weights):
+    if all(x is None for x in ids) or None in widths:
         return None
-    # Zero times infinity is NaN, which a lookup would not give.
-    if not is_float(dtype_of(weights)) or not np.isfinite(constant_array(weights)).all():
+    if not _is_finite(weights):
         return None
     parts = np.split(constant_array(weights), np.cumsum([w or 0 for w in widths])[:-1])
     zero, terms = as_tensor(0, dtype_of(weights)), []
@@ -89,3 +97,57 @@ def _fuse(block: Block, value: Expr) -> Expr | None:
         matrix = kept[0] if len(kept) == 1 else block.emit(relax.op.concat(kept, 1))
         terms.append(relax.op.matmul(matrix, constant(np.concatenate([parts[i] for i in rest]))))
     return functools.reduce(lambda a, b: relax.op.add(block.emit(a), block.emit(b)), terms)
+
+
+def _counted_cells(block: Block, counts: Expr) -> tuple[Expr, bool] | None:
+    """For a matrix that a bincount gives: the cell that each item counts for, or -1, and whether a
+    cell stops at 1."""
+    is_binary = False
+    while True:
+        if (call := matching.function_call(block, counts, "minimum")) is not None:
+            if matching.uniform(block, call.args[1]) != 1:
+                return None
+            is_binary = True
+        elif (call := block.call(counts, "astype")) is not None:
+            if dtype_of(call) not in ("float32", "float64", *INDEX_DTYPES):
+                return None
+        elif (call := block.call(counts, "reshape")) is None:
+            break
+        counts = call.args[0]
+    call = block.call(counts, SEGMENT_REDUCE)
+    if call is None or len(call.args) > 3 or call.ty.ndim != 1 or dtype_of(call.args[1]) != "int64":
+        return None
+    way = (
+        attributes_of(call)["combiner"],
+        attributes_of(call)["order"],
+        matching.uniform(block, call.args[0]),
+    )
+    is_wide = dtype_of(call) in ("float32", "float64", *INDEX_DTYPES)
+    return (call.args[1], is_binary) if way == ("sum", "any", 1) and is_wide else None
+
+
+def _fuse_counts(block: Block, value: Expr) -> Expr | None:
+    if matching.matmul(block, value) is None or any(x.ty.ndim != 2 for x in value.args):
+        return None
+    counts, weights, scales = value.args[0], block.origin(value.args[1]), np.ones(1, "int8")
+    if (call := matching.product(block, counts)) is not None:
+        counts, factors = call.args[0], block.origin(call.args[1])
+        if (
+            not _is_finite(factors)
+            or factors.ty.ndim != 1
+            or not same_shape(shape_of(counts), shape_of(call))
+        ):
+            return None
+        scales = constant_array(factors)
+    found = _counted_cells(block, counts)
+    if found is None or not _is_finite(weights) or shape_of(weights)[0] < _LEAST_DEPTH:
+        return None
+    cells = block.emit(op.drop_repeats(found[0])) if found[1] else found[0]
+    depth, table = (
+        as_tensor(shape_of(weights)[0], "int64"),
+        constant(constant_array(weights) * scales[:, None]),
+    )
+    rows, columns = (
+        block.emit(op.elementwise(cells, depth, function=f)) for f in ("floor_divide", "floor_mod")
+    )
+    return op.segment_reduce(table, rows, shape_of(value)[0], columns, combiner="sum", order="any")

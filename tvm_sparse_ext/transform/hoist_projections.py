@@ -10,12 +10,12 @@ from tvm import relax
 from .. import op
 from ..ir.bindings import with_blocks, without_unused_functions
 from ..ir.relax_workarounds import add_callback
-from ..ir.scalars import Expr, dtype_of, same_shape, static
-from ..ir.values import attributes_of, is_constant, shape_expr, shape_of, tensor_type
-from ..op.indexing import WINDOW
-from ..op.loops import LOOP
+from ..ir.scalars import Expr, dtype_of, static
+from ..ir.values import is_constant, shape_expr, shape_of, tensor_type
+from ..op.loops import LOOP, ROW
 from . import matching
 from .rewriting import Block, rewrite_blocks
+from .view_rows import fixed_parameters, fixed_row
 
 
 def HoistProjections() -> tvm.transform.Pass:
@@ -61,8 +61,7 @@ def _hoist(bb: relax.BlockBuilder, block: Block, value: Expr) -> Expr | None:
         return None
     name, goes_on, *operands = value.args
     step = bb.get()[name]
-    fixed = list(step.params)[: len(operands) + 1 - len(step.ret_ty.fields)]
-    projections = _Projections(fixed)
+    fixed, projections = fixed_parameters(step), _Projections(step)
     step = rewrite_blocks(step, lambda inner: inner.apply(projections.take))
     if not projections.found:
         return None
@@ -83,8 +82,8 @@ def _hoist(bb: relax.BlockBuilder, block: Block, value: Expr) -> Expr | None:
 class _Projections:
     """Finds, in the body of a loop, products of a constant and one step of a fixed parameter."""
 
-    def __init__(self, fixed: list[Expr]) -> None:
-        self._places = {parameter: place for place, parameter in enumerate(fixed)}
+    def __init__(self, step: relax.Function) -> None:
+        self._step, self._places = step, {x: place for place, x in enumerate(step.params)}
         #: For each: the parameter for all its results, the place of the sequence, and the constant.
         self.found: list[tuple[Expr, int, Expr]] = []
 
@@ -94,20 +93,13 @@ class _Projections:
         rows, weights = call.args[0], block.origin(call.args[1])
         while (view := block.call(rows, "reshape")) is not None:
             rows = view.args[0]
-        cut = block.call(rows, WINDOW)
-        if cut is None or not is_constant(weights) or weights.ty.ndim != 2:
+        found = fixed_row(block, rows, self._step)
+        if found is None or not is_constant(weights) or weights.ty.ndim != 2:
             return None
-        sequence, begin, strides = (
-            block.origin(cut.args[0]),
-            cut.args[1].fields,
-            attributes_of(cut)["strides"],
-        )
-        if sequence not in self._places or sequence.ty.ndim < 2 or set(strides) != {1}:
-            return None
-        (*lead, depth), (own_depth, columns) = shape_of(sequence), shape_of(weights)
-        if not same_shape(shape_of(cut), [1, *lead[1:], own_depth]) or static(depth) != own_depth:
+        (sequence, index), (own_depth, columns) = found, shape_of(weights)
+        *lead, depth = shape_of(sequence)
+        if not lead or static(depth) != own_depth:
             return None
         projected = relax.Var("projected", tensor_type([*lead, columns], dtype_of(call)))
         self.found.append((projected, self._places[sequence], weights))
-        row = block.emit(op.window(projected, list(begin), [1, *lead[1:], columns], strides))
-        return relax.op.reshape(row, shape_expr(shape_of(call)))
+        return relax.op.reshape(block.emit(ROW(projected, index)), shape_expr(shape_of(call)))

@@ -8,6 +8,7 @@ from ..ir.scalars import Expr, dtype_of, product, same, same_shape, static
 from ..ir.targets import on_gpu
 from ..ir.values import attributes_of, shape_expr, shape_of
 from ..kernels.dense.matmul import ACTIVATIONS
+from ..op.definition import find_operator
 from ..op.matmul import PACKED_MATMUL, cpu_product
 from . import matching
 from .rewriting import Block, block_pass
@@ -27,7 +28,7 @@ def PackMatmuls() -> tvm.transform.Pass:
 
     def rewrite(block: Block) -> None:
         if not on_gpu():
-            block.apply(_pack, _fold_bias, _fold_activation)
+            block.apply(_pack, _skip_patches, _fold_bias, _fold_activation)
 
     return block_pass("PackMatmuls", rewrite)
 
@@ -35,6 +36,35 @@ def PackMatmuls() -> tvm.transform.Pass:
 def _pack(block: Block, value: Expr) -> Expr | None:
     call = matching.matmul(block, value)
     return None if call is None else cpu_product(block.emit, call)
+
+
+def _skip_patches(block: Block, value: Expr) -> Expr | None:
+    """Along one axis and without dilation, each patch is a stretch of the image."""
+    flat = block.call(value.args[0], "reshape") if PACKED_MATMUL.matches(value) else None
+    cut = None if flat is None else block.call(flat.args[0], find_operator("patches"))
+    if (
+        cut is None
+        or len(value.args) > 3
+        or "activation" in attributes_of(value)
+        or value.args[1].ty.ndim != 3
+    ):
+        return None
+    (batch, height, width, channels), options = shape_of(cut.args[0]), attributes_of(cut)
+    is_line = options["window"][0] == options["dilations"][1] == 1 and same(height, cut.args[1])
+    if (
+        not is_line
+        or options["strides"][0] != 1
+        or not same(shape_of(flat)[-1], options["window"][1] * channels)
+        or static(channels) is None
+    ):
+        return None
+    lines = block.emit(
+        relax.op.reshape(cut.args[0], shape_expr([batch * height, width * channels]))
+    )
+    sums = op.sliding_matmul(
+        lines, *value.args[1:3], cut.args[2], stride=options["strides"][1] * channels
+    )
+    return relax.op.reshape(block.emit(sums), shape_expr(shape_of(value)))
 
 
 def _open_product(block: Block, value: Expr) -> relax.Call | None:

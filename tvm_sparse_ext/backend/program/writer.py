@@ -27,8 +27,9 @@ from ...ir.scalars import (
 from ...ir.targets import target_architecture
 from ...ir.values import is_constant, known_shape, shape_of
 from ...kernels.language.float_mode import flushing
+from ...kernels.language.memory import byte_count
 from ...op.checks import AFTER
-from ...op.loops import LOOP, WRITE_ROWS
+from ...op.loops import LOOP, ROW, WRITE_ROWS
 from ...runtime.signature import TensorSpec
 from ..code import Function, module_of
 from .frame import FRAME, WEIGHTS, Shape, Tensor
@@ -249,13 +250,17 @@ class _Writer:
         if name == WEIGHT and int(operands[0]) in range(self._weight_count):
             return self._weight(int(operands[0]), call)
         known = (COPY, GET_ITEM, "relax.reshape", "relax.tensor_to_shape", "relax.shape_of")
-        if name not in known and not AFTER.matches(call):
+        if name not in known and not AFTER.matches(call) and not ROW.matches(call):
             raise NeedsTheVm(f"it calls {name or 'a closure'}")
         source = self._operand(operands[0], scope)
         if name == GET_ITEM:  # `after`, as stock LegalizeOps leaves it
             if type(source) is not list or static(operands[1]) is None:
                 raise NeedsTheVm("it picks from a tuple at run time")
             return source[int(operands[1])]
+        if ROW.matches(call):
+            sizes = [1, *source.sizes[1:]]
+            offset = self._size(operands[1], scope) * byte_count(sizes, source.dtype)
+            return dataclasses.replace(source, address=source.address + offset, sizes=sizes)
         if name == "relax.shape_of":
             return Shape(source.sizes)
         if name == "relax.tensor_to_shape":

@@ -106,6 +106,6 @@ def bitcast(c: Context, x: Value, dtype: str) -> Value:
         x = Value.of_array(np.ascontiguousarray(c.elements(x)).ravel().view(dtype))
     if x.dtype == dtype:
         return c.reshape(x, shape)
-    return c.reshape(
-        c.apply(op.bitcast, flatten(c, x, x.rank), c.name_size(product(shape)), dtype=dtype), shape
-    )
+    width = max(size // own, 1)
+    rows = c.reshape(x, [c.name_size(x.size // width), width])
+    return c.reshape(c.apply(op.bitcast, rows, dtype=dtype), shape)

@@ -178,28 +178,33 @@ def patches(
     return injective("patches", shape, element)
 
 
-def bitcast(data: te.Tensor, count: Dim, dtype: str) -> te.Tensor:
-    """The bytes of a vector as `count` little-endian elements of another type."""
+def bitcast(data: te.Tensor, dtype: str) -> te.Tensor:
+    """The bytes of each row of a matrix, which holds one number of the wider type, as the other."""
     own, bits = tvm.DataType(str(data.dtype)).bits, tvm.DataType(dtype).bits
 
-    def unsigned(i: Expr) -> Expr:
-        value = as_expr(data[i])
+    def unsigned(row: Expr, column: Dim) -> Expr:
+        value, kind = as_expr(data[row, column]), f"uint{own}"
         return (
-            tirx.reinterpret(f"uint{own}", value)
-            if is_float(str(data.dtype))
-            else same_bits(value, f"uint{own}")
+            tirx.reinterpret(kind, value) if is_float(str(data.dtype)) else same_bits(value, kind)
         )
 
-    def element(i: Expr) -> Expr:
+    def element(row: Expr, column: Expr) -> Expr:
         if bits < own:
-            shift = (tirx.truncmod(i, own // bits) * bits).astype(f"uint{own}")
-            word = (unsigned(tirx.truncdiv(i, own // bits)) >> shift).astype(f"uint{bits}")
+            word = (unsigned(row, 0) >> (column * bits).astype(f"uint{own}")).astype(f"uint{bits}")
         else:
-            pieces = (
-                unsigned(i * (bits // own) + j).astype(f"uint{bits}") for j in range(bits // own)
-            )
+            pieces = (unsigned(row, j).astype(f"uint{bits}") for j in range(bits // own))
             shifted = (x << const(own * j, f"uint{bits}") for j, x in enumerate(pieces))
             word = functools.reduce(operator.or_, shifted)
         return tirx.reinterpret(dtype, word) if is_float(dtype) else same_bits(word, dtype)
 
-    return injective("bitcast", [count], element)
+    return injective("bitcast", [data.shape[0], max(own // bits, 1)], element)
+
+
+def copy_row(data: te.Tensor, index: Dim) -> te.Tensor:
+    width = product(data.shape[1:])
+
+    def body(k: Primitives, data: Buffer, out: Buffer) -> None:
+        source, target = k.flat(data), k.flat(out)
+        k.map([width], lambda i: k.store(target, i, source[index * width + i]))
+
+    return opaque("copy_row", [data], [([1, *data.shape[1:]], str(data.dtype))], body)[0]

@@ -1,6 +1,6 @@
 """Matrix products on a CPU: register tiles over packed panels of the right operand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import tvm
@@ -76,9 +76,38 @@ def packed_matmul(
     activation: str = "",
 ) -> te.Tensor:
     """`activation(left @ right + bias)`. `panels` has the batch axes of `left`, or none."""
+    depth = panels.shape[-2]
+    return _product(
+        left, left.shape[:-1], lambda row: row * depth, panels, columns, bias, activation
+    )
+
+
+def sliding_matmul(
+    left: te.Tensor, panels: te.Tensor, columns: Dim, count: Dim, stride: int
+) -> te.Tensor:
+    """`packed_matmul` of `count` windows of each row of `left`, which start `stride` apart and may
+    overlap. So a convolution along one axis needs no copy of its patches."""
+
+    def start(row: Expr) -> Expr:
+        line, window = unravel(row, [left.shape[0], count])
+        return line * left.shape[1] + window * stride
+
+    return _product(left, [left.shape[0], count], start, panels, columns, None, "")
+
+
+def _product(
+    left: te.Tensor,
+    lead: Sequence[Dim],
+    row_start: Callable[[Expr], Expr],
+    panels: te.Tensor,
+    columns: Dim,
+    bias: te.Tensor | None,
+    activation: str,
+) -> te.Tensor:
+    """The result has the `lead` axes, and each of its rows is from one that starts in `left`."""
     dtype = str(left.dtype)
     *batch_shape, panel_count, depth, width = panels.shape
-    batches, rows = product(batch_shape), product(left.shape[len(batch_shape) : -1])
+    batches, rows = product(batch_shape), product(lead[len(batch_shape) :])
     unit = VectorUnit.current()
     lanes = unit.lanes(dtype)
     height = min(unit.tile_rows(int(width), dtype), static(rows) or _TALLEST_TILE)
@@ -86,7 +115,7 @@ def packed_matmul(
     grid = [batches, (rows + block_rows - 1) // block_rows, panel_count]
 
     def body(k: Cpu, left: Buffer, panels: Buffer, *rest: Buffer) -> None:
-        a = k.flat(left, [batches, rows, depth])
+        a = k.flat(left)
         b = k.flat(panels, [batches, panel_count, depth, width])
         out = k.flat(rest[-1], [batches, rows, columns])
 
@@ -103,10 +132,13 @@ def packed_matmul(
                 for vector in sums.values():
                     with k.lanes(size) as c:
                         k.store(vector, c, const(0, dtype))
+                firsts = [
+                    k.let(row_start(batch * rows + top + first_row + r)) for r in range(tile_rows)
+                ]
                 with k.loop(*steps) as step:
                     for (r, start), vector in sums.items():
                         if not start:
-                            factor = k.let(a[batch, top + first_row + r, step])
+                            factor = k.let(a[firsts[r] + step])
                         with k.lanes(size) as c:
                             k.store(
                                 vector, c, vector[c] + factor * b[batch, panel, step, start + c]
@@ -141,4 +173,4 @@ def packed_matmul(
         k.map([product(grid)], block, cost=minimum(rows, block_rows) * (depth + 8) * vectors // 2)
 
     inputs = [left, panels] + ([] if bias is None else [bias])
-    return opaque("packed_matmul", inputs, [([*left.shape[:-1], columns], dtype)], body)[0]
+    return opaque("packed_matmul", inputs, [([*lead, columns], dtype)], body)[0]

@@ -27,10 +27,12 @@ def scatter_rows(data: te.Tensor, places: te.Tensor, updates: te.Tensor, how: st
 
     def body(k: Primitives, data: Buffer, places: Buffer, updates: Buffer, out: Buffer) -> None:
         def apply(stretch: Expr) -> None:
+            first = k.let(stretch * _STRETCH)
+            length = k.let(minimum(width - first, _STRETCH))
             with k.loop(0, places.shape[0]) as i:
                 row = k.let(places[i])
                 with k.if_(negate(outside(row, rows))):
-                    with k.loop(stretch * _STRETCH, minimum((stretch + 1) * _STRETCH, width)) as j:
+                    with k.loop(first, first + length) as j:
                         value = UPDATES[how](scalar.widen(out[row, j]), scalar.widen(updates[i, j]))
                         k.store(out, [row, j], value.astype(dtype))
 

@@ -40,7 +40,7 @@ from .stage import primitives_for_target
 from .stage_reader import Stage, combiner_of, read_stages
 from .vector_math import VECTOR_FORMS, to_bfloat16
 
-_TILE = 256
+_TILE, _MANY_CALLS = 256, 8
 _VECTOR_ROWS = range(8, 65)
 _CANCELLING = (tirx.Sub, tirx.EQ, tirx.LE, tirx.GE)
 
@@ -89,6 +89,13 @@ class _Writer:
         readers = [s for s in self.stages if s is not stage and stage.output in self._inputs[s]]
         # Inlined values are computed ahead of their reader, and a guarded read may be out of range.
         if any("if_then_else" in _calls(reader.value) for reader in readers):
+            return
+        # A row that may be broadcast at run time is read an element at a time. That must not keep
+        # a long formula from vectorising.
+        is_stretched = any(
+            contains(x.indices[-1], tirx.Min) for x in loads_in(stage.value) if x.indices
+        )
+        if is_stretched and any(len(_calls(reader.value)) >= _MANY_CALLS for reader in readers):
             return
         hosts = {host for reader in readers for host in self._hosts.get(reader, [reader])}
         computed_once = len(hosts) == 1 and all(same(host.size, stage.size) for host in hosts)

@@ -75,3 +75,13 @@ def unique(data: te.Tensor, firsts: te.Tensor, distinct: Dim, index_dtype: str) 
 
     outputs = [([distinct], str(data.dtype)), ([count], index_dtype)]
     return opaque("unique", [data, firsts], outputs, body)
+
+
+def drop_repeats(data: te.Tensor) -> te.Tensor:
+    """A vector of int64 with -1 for each number that it has had before."""
+
+    def body(k: Primitives, data: Buffer, out: Buffer) -> None:
+        k.first_occurrences(data.shape[0], data.__getitem__, out)
+        k.map(data.shape, lambda i: k.store(out, i, select(equal(out[i], i), data[i], -1)))
+
+    return opaque("drop_repeats", [data], [(data.shape, "int64")], body)[0]
