@@ -6,7 +6,7 @@ See docs/extending.md.
 from .frontend import converters as _converters  # noqa: F401  (ours first, so that they can be replaced)
 from .frontend.context import Context
 from .frontend.registry import converter
-from .frontend.values import Value
+from .frontend.values import Kind, Value
 from .ir.scalars import dtype_of
 from .ir.values import shape_of, tensor_type
 from .kernels.language.stage import injective, opaque
@@ -18,6 +18,7 @@ from .op.traits import Trait
 
 __all__ = [
     "Context",
+    "Kind",
     "Operator",
     "Trait",
     "Value",
