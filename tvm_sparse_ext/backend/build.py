@@ -74,7 +74,9 @@ def lower_to_program(
     dtypes = {spec.dtype for spec in (*signature.used_inputs, *signature.outputs)}
     if not targets.has_runtime(target) or not dtypes.issubset(abi.TYPES):
         raise NeedsTheVm("the runtime library is not for this target or these types")
-    mod, weights = model_interface.for_program(optimized, signature.unused)
+    mod, weights = model_interface.for_program(
+        pipeline.block_rows(target)(optimized), signature.unused
+    )
     show("kernels", mod := pipeline.write_kernels(target, memory_limit)(mod))
     specs = {spec.name: spec for spec in signature.inputs}
     program = write_program(mod, "main", target, memory_limit, specs, len(weights))

@@ -10,12 +10,13 @@ from ..ir.values import fields
 from ..kernels.dense import arithmetic as dense
 from ..limits import DEFAULT_MEMORY_LIMIT
 from ..op.kernel_calls import call_kernel, scheduled_later
+from ..transform import BlockRows
 from ..transform.rewriting import in_one_block
-from .targets import host_target
+from .targets import host_target, runs_programs
 from .whole_program import WholeProgram
 
 NAME = op.PIPELINE
-_LEFT_TO_PROGRAMS = ["relax.sparse.loop", "relax.sparse.row", "relax.sparse.write_rows"]
+_LEFT_TO_PROGRAMS = [f"relax.sparse.{name}" for name in ("loop", "row", "write_rows", "map_rows")]
 
 
 def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transform.Pass:
@@ -45,10 +46,16 @@ def optimize(target: Target | None = None) -> tvm.transform.Pass:
         transform.FuseOneHot(),
         transform.FuseLookups(),
         transform.GroupLookups(),
+        transform.UnifySizes(),
+        transform.SimplifyDense(),
+        transform.StackColumns(),
+        transform.SimplifyDense(),
+        transform.JoinColumns(),
         transform.HoistProjections(),
         transform.ViewRows(),
         transform.PackMatmuls(),
         transform.SinkWindows(),
+        transform.SimplifyDense(),
         transform.FoldConstants(),
     ]
     return _for_target(target, in_one_block(passes, "tvm_sparse.optimize"))
@@ -74,6 +81,16 @@ def _fuse_ops(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRMo
     config = {"relax.FuseOps.max_depth": 32, **context.config}
     with tvm.transform.PassContext(context.opt_level, config=config):
         return stock.FuseOps()(mod)
+
+
+def block_rows(target: Target | None = None) -> tvm.transform.Pass:
+    """The pass on operators that only a native program gains by."""
+
+    def transform(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
+        is_native = runs_programs(Target.current())
+        return tvm.transform.Sequential([BlockRows()])(mod) if is_native else mod
+
+    return _for_target(target, tvm.transform.module_pass(transform, 0, "tvm_sparse.block_rows"))
 
 
 def write_kernels(
@@ -119,6 +136,7 @@ def get_pipeline(
     """All the phases, for the VM."""
     phases = [
         optimize(target),
+        block_rows(target),
         write_kernels(target, memory_limit),
         # On a CPU this leaves the VM one call, and the last phase next to nothing.
         _for_target(target, WholeProgram(memory_limit)),

@@ -65,7 +65,9 @@ def is_false(condition: Expr | bool) -> bool:
 
 def same(left: Dim, right: Dim) -> bool:
     """Whether two sizes are equal for every input."""
-    return is_true(equal(left, right))
+    if isinstance(left, int) and isinstance(right, int):
+        return left == right
+    return (is_expr(left) and as_expr(left).same_as(right)) or is_true(equal(left, right))
 
 
 def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:

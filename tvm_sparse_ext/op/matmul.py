@@ -1,6 +1,6 @@
 """Matrix products. TVM's default pipeline leaves its own a hundred times slower on a CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import relax
@@ -92,17 +92,33 @@ def _legalize_panels(bb: relax.BlockBuilder, matrix: Expr, width: int) -> Expr:
 
 @PACKED_MATMUL.builder
 def packed_matmul(
-    left: Expr, panels: Expr, columns: Dim, bias: Expr | None = None, *, activation: str = ""
+    left: Expr,
+    panels: Expr,
+    columns: Dim,
+    bias: Expr | None = None,
+    *,
+    activation: str = "",
+    order: Sequence[int] | None = None,
 ) -> relax.Call:
-    """`activation(left @ right + bias)` on a CPU, given the `pack_panels` of `right`."""
+    """`activation(left @ right + bias)` on a CPU, given the `pack_panels` of `right`. With an
+    `order`, `left` is read as its `permute_dims` by that."""
     optional = [] if bias is None else [bias]
-    return PACKED_MATMUL(left, panels, columns, *optional, activation=activation)
+    return PACKED_MATMUL(left, panels, columns, *optional, activation=activation, order=order)
 
 
 @PACKED_MATMUL.relation
-def _matmul_type(left: Expr, panels: Expr, columns: Expr, *bias: Expr, activation: str = "") -> Any:
+def _matmul_type(
+    left: Expr,
+    panels: Expr,
+    columns: Expr,
+    *bias: Expr,
+    activation: str = "",
+    order: Sequence[int] = (),
+) -> Any:
     dtypes = [dtype_of(left)]
     shape, packed = tensor_shape(left, "left"), tensor_shape(panels, "panels", (), dtypes)
+    expect(sorted(order) in ([], list(range(len(shape)))), "order must have each axis once")
+    shape = [shape[axis] for axis in order] or shape
     expect(len(packed) == 3 or same_shape(packed[:-3], shape[:-2]), "the batch axes must be equal")
     expect(same(shape[-1], packed[-2]), "the depths must be equal")
     for vector in bias:
@@ -113,9 +129,7 @@ def _matmul_type(left: Expr, panels: Expr, columns: Expr, *bias: Expr, activatio
     return tensor_type([*shape[:-1], columns], dtypes[0])
 
 
-@PACKED_MATMUL.legalization
-def _legalize_matmul(bb: relax.BlockBuilder, *operands: Expr, activation: str = "") -> Expr:
-    return call_kernel(bb, kernels.packed_matmul, *operands, activation=activation)
+PACKED_MATMUL.is_kernel(kernels.packed_matmul)
 
 
 def _sliding_type(left: Expr, panels: Expr, columns: Expr, count: Expr, stride: int) -> Any:

@@ -17,9 +17,10 @@ from .indexing import pick, window
 from .kernel_calls import emit_kernel
 from .operands import INDEX_DTYPES, as_tensor, expect, tensor_shape
 from .to_dense import sparse_to_dense
+from .traits import Trait
 
 IOTA = Operator("iota", "count: Scalar")
-CUMSUM = Operator("cumsum", "data: Tensor")
+CUMSUM = Operator("cumsum", "data: Tensor", Trait.FOLDS)
 ROW_IDS = Operator("row_ids", "splits: Tensor, count: Scalar")
 PARTITION = Operator("partition", "labels: Tensor")
 STITCH = Operator("stitch", "indices: Tuple, data: Tuple")

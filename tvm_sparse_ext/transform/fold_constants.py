@@ -1,12 +1,12 @@
 """Computes at compile time whatever depends on constants alone."""
 
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
 
 from ..ir.bindings import variables_in
 from ..ir.scalars import Expr, dtype_of
 from ..ir.values import constants_in, is_constant, known_shape, shape_of
+from ..kernels.language.cpu_loops import on_one_thread
 from ..kernels.language.memory import byte_count
 from ..limits import FoldingBudget
 from ..op.indexing import BROADCAST
@@ -77,13 +77,7 @@ def _fold(block: Block) -> None:
 @tirx.transform.prim_func_pass(opt_level=0, name="SerialLoops")
 def _serial(function: tirx.PrimFunc, _mod: tvm.IRModule, _context: object) -> tirx.PrimFunc:
     """TVM's thread pool, once started, spins beside the model's and makes a forked child abort."""
-
-    def serial(loop: tirx.For) -> tirx.For:
-        if loop.kind != tirx.ForKind.PARALLEL:
-            return loop
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-
-    return tvm_ffi.structural_map(function, (tirx.For, serial))
+    return function.with_body(on_one_thread(function.body))
 
 
 def evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runtime.Tensor]:

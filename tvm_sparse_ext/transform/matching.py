@@ -167,3 +167,24 @@ def recompute(block: Block, value: Expr, source: Expr, replacement: Expr) -> Exp
         return done.get(origin, origin)
 
     return visit(value)
+
+
+def concat(block: Block, value: Expr) -> tuple[list[Expr], int] | None:
+    """The parts and the axis, if `value` is a concatenation whose sizes all have names."""
+    call = (
+        block.call(value, "concat")
+        if isinstance(value, relax.Call)
+        else block.maker(value, "concat")
+    )
+    if call is None or call.attrs.axis is None or known_shape(call.ty) is None:
+        return None
+    parts, axis = block.definition(call.args[0]), int(call.attrs.axis) % call.ty.ndim
+    if not isinstance(parts, relax.Tuple):
+        return None
+    others = [size for place, size in enumerate(shape_of(call)) if place != axis]
+    for part in parts.fields:
+        if (shape := known_shape(part.ty)) is None or 0 in map(static, shape):
+            return None
+        if not same_shape([*shape[:axis], *shape[axis + 1 :]], others):
+            return None
+    return list(parts.fields), axis

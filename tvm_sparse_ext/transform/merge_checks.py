@@ -25,10 +25,10 @@ def MergeChecks() -> tvm.transform.Pass:
 
         a = c = check_sizes([b >= 0, n == m]); x = f(...); y = g(x)
     """
-    return block_pass("MergeChecks", _merge)
+    return block_pass("MergeChecks", merge_checks)
 
 
-def _merge(block: Block) -> None:
+def merge_checks(block: Block) -> None:
     # A stage is the number of other bindings that must come first.
     stage_of: dict[Expr, int] = {}
     work: list[relax.Binding] = []

@@ -1,21 +1,29 @@
 """Gives matrix products a kernel that runs near the CPU's peak."""
 
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
 import tvm
 from tvm import relax
 
 from .. import op
-from ..ir.scalars import Expr, dtype_of, product, same, same_shape, static
+from ..ir.scalars import Dim, Expr, dtype_of, product, same, same_shape, static
 from ..ir.targets import on_gpu
-from ..ir.values import attributes_of, shape_expr, shape_of
+from ..ir.values import attributes_of, constant, constant_array, is_constant, shape_expr, shape_of
 from ..kernels.dense.matmul import ACTIVATIONS
 from ..op.definition import find_operator
-from ..op.matmul import PACKED_MATMUL, cpu_product
+from ..op.matmul import PACK_PANELS, PACKED_MATMUL, cpu_product
 from . import matching
+from .layouts import order_of
 from .rewriting import Block, block_pass
+
+_MILD = 1 << 10
 
 
 def PackMatmuls() -> tvm.transform.Pass:
-    """Packs the right operand for the current target, and folds in the bias and the activation.
+    """Packs the right operand for the current target, and folds in a transpose of the left one,
+    a bias, a constant scale and the activation.
 
     Before::
 
@@ -28,7 +36,7 @@ def PackMatmuls() -> tvm.transform.Pass:
 
     def rewrite(block: Block) -> None:
         if not on_gpu():
-            block.apply(_pack, _skip_patches, _fold_bias, _fold_activation)
+            block.apply(_pack, _skip_patches, _read_transposed, _fold_neighbours)
 
     return block_pass("PackMatmuls", rewrite)
 
@@ -67,33 +75,99 @@ def _skip_patches(block: Block, value: Expr) -> Expr | None:
     return relax.op.reshape(block.emit(sums), shape_expr(shape_of(value)))
 
 
+def _read_transposed(block: Block, value: Expr) -> Expr | None:
+    is_plain = PACKED_MATMUL.matches(value) and "order" not in attributes_of(value)
+    transpose = block.maker(value.args[0], "permute_dims") if is_plain else None
+    if transpose is None:
+        return None
+    options = attributes_of(value) | {"order": order_of(transpose)}
+    return op.packed_matmul(transpose.args[0], *value.args[1:], **options)
+
+
 def _open_product(block: Block, value: Expr) -> relax.Call | None:
-    """The product that makes `value`, if nothing else reads it and it has no activation yet."""
-    call = block.call(value, PACKED_MATMUL)
-    is_open = call is not None and "activation" not in attributes_of(call)
-    return call if is_open and block.is_used_once(value) else None
-
-
-def _fold_bias(block: Block, value: Expr) -> Expr | None:
-    add = block.call(value, "add")
-    for first, bias in (add.args, add.args[::-1]) if add is not None else ():
-        call = _open_product(block, first)
-        if call is None or len(call.args) > 3 or not same_shape(shape_of(value), shape_of(first)):
-            continue
-        columns, shape = call.args[2], shape_of(bias)
-        if shape and same(shape[-1], columns) and static(product(shape[:-1])) == 1:
-            vector = (
-                bias
-                if len(shape) == 1
-                else block.emit(relax.op.reshape(bias, shape_expr([columns])))
-            )
-            return op.packed_matmul(call.args[0], call.args[1], columns, vector)
+    """The product that `value` is in some shape, if it has no other reader and no activation."""
+    while block.is_used_once(value) and (call := block.maker(value)) is not None:
+        if PACKED_MATMUL.matches(call):
+            return None if "activation" in attributes_of(call) else call
+        if block.call(call, "reshape") is None:
+            break
+        value = call.args[0]
     return None
 
 
-def _fold_activation(block: Block, value: Expr) -> Expr | None:
-    if not matching.is_elementwise(value) or dtype_of(value) != "float32":
+def _along_columns(operand: Expr, shape: Sequence[Dim], columns: Dim) -> bool:
+    """Whether an operand that broadcasts to `shape` has one element for each of the columns."""
+    own = list(itertools.dropwhile(lambda size: static(size) == 1, shape_of(operand)))
+    return same(product(own), columns) and same_shape(own, shape[len(shape) - len(own) :])
+
+
+def _with_shape_of(block: Block, value: Expr, made: relax.Call) -> Expr:
+    result = block.emit(made)
+    is_same = same_shape(shape_of(result), shape_of(value))
+    return result if is_same else relax.op.reshape(result, shape_expr(shape_of(value)))
+
+
+def _finite_array(block: Block, value: Expr) -> np.ndarray | None:
+    array = constant_array(block.origin(value)) if is_constant(block.origin(value)) else None
+    return array if array is not None and np.isfinite(array).all() else None
+
+
+def _fold_neighbours(block: Block, value: Expr) -> Expr | None:
+    if not matching.is_elementwise(value):
         return None
     name = attributes_of(value).get("function") or value.op.name.rpartition(".")[2]
-    call = _open_product(block, value.args[0]) if name in ACTIVATIONS else None
-    return None if call is None else op.packed_matmul(*call.args, activation=name)
+    if name in ACTIVATIONS and dtype_of(value) == "float32":
+        if (call := _open_product(block, value.args[0])) is not None:
+            made = op.packed_matmul(*call.args, activation=name, **attributes_of(call))
+            return _with_shape_of(block, value, made)
+    if name not in ("add", "multiply"):
+        return None
+    for first, other in (value.args, value.args[::-1]):
+        call = _open_product(block, first)
+        if call is not None and same_shape(shape_of(value), shape_of(first)):
+            fold = _fold_bias if name == "add" else _fold_scale
+            if (made := fold(block, call, other, shape_of(value))) is not None:
+                return _with_shape_of(block, value, made)
+    return None
+
+
+def _fold_bias(block: Block, call: relax.Call, bias: Expr, shape: list[Dim]) -> relax.Call | None:
+    left, panels, columns, *earlier = call.args
+    if not _along_columns(bias, shape, columns):
+        return None
+    if earlier:
+        first, second = (_finite_array(block, x) for x in (*earlier, bias))
+        if first is None or second is None or not _is_mild(first) or not _is_mild(second):
+            return None
+        bias = constant(first + second.ravel())
+    elif is_constant(block.origin(bias)):
+        bias = constant(constant_array(block.origin(bias)).ravel())
+    elif bias.ty.ndim != 1:
+        bias = block.emit(relax.op.reshape(bias, shape_expr([columns])))
+    return op.packed_matmul(left, panels, columns, bias, **attributes_of(call))
+
+
+def _is_mild(numbers: np.ndarray) -> bool:
+    """Whether the numbers are small enough that applying them earlier overflows nothing."""
+    return bool(np.all(np.abs(numbers) < _MILD))
+
+
+def _fold_scale(block: Block, call: relax.Call, scale: Expr, shape: list[Dim]) -> relax.Call | None:
+    """Such as that of a batch normalisation."""
+    left, panels, columns, *bias = call.args
+    packing, factors = block.maker(panels, PACK_PANELS), _finite_array(block, scale)
+    if (
+        packing is None
+        or factors is None
+        or not (factors.all() and _is_mild(factors) and _is_mild(1 / factors))
+    ):
+        return None
+    if factors.size != 1 and not _along_columns(scale, shape, columns):
+        return None
+    scaled = []
+    for operand in (packing.args[0], *bias):
+        if (array := _finite_array(block, operand)) is None or not _is_mild(array):
+            return None
+        scaled.append(constant(array * factors.ravel()))
+    panels = block.emit(op.pack_panels(scaled[0], **attributes_of(packing)))
+    return op.packed_matmul(left, panels, columns, *scaled[1:], **attributes_of(call))

@@ -14,8 +14,8 @@ from tvm import relax
 
 from .. import op
 from ..ir.bindings import bound_value, variables_in, with_blocks
-from ..ir.scalars import Expr, symbols_in
-from ..ir.values import attributes_of
+from ..ir.scalars import Expr, same_shape, symbols_in
+from ..ir.values import attributes_of, known_shape
 from ..op.barriers import join_blocks, split_blocks
 from ..op.checks import Requirement, check_requirements
 from ..op.definition import Operator
@@ -67,6 +67,21 @@ class Block:
     def definition(self, value: Expr) -> Expr:
         origin = self.origin(value)
         return self._values.get(origin, origin)
+
+    def unaliased(self, value: Expr) -> Expr:
+        """`origin`, but not through a `match_cast` that gives the sizes other names."""
+        while isinstance(earlier := self._values.get(value), tvm.ir.Var | tvm.ir.Constant):
+            if not _have_one_shape(value.ty, earlier.ty):
+                break
+            value = earlier
+        return value
+
+    def maker(self, value: Expr, operator: Operator | str = "") -> relax.Call | None:
+        """The call that makes `value` with these very sizes, if it is to `operator` or any is."""
+        made = self._values.get(self.unaliased(value))
+        if not isinstance(made, relax.Call) or not isinstance(made.op, tvm.ir.Op):
+            return None
+        return self.call(made, operator) if operator else made
 
     def same(self, left: Expr, right: Expr) -> bool:
         return self.origin(left).same_as(self.origin(right))
@@ -124,6 +139,8 @@ class Block:
 
     def rebind(self, variable: Expr, value: Expr) -> None:
         value = self._bb.normalize(value)
+        if self._uses is not None and isinstance(value, tvm.ir.Var):
+            self._uses[self.origin(value)] += self._uses[variable]
         if not tvm_ffi.structural_equal(value.ty, variable.ty):
             self._add(relax.MatchCast(variable, self.emit(value), variable.ty))
         else:
@@ -184,6 +201,11 @@ class Block:
         self.emitted += later
         self._kept = []
 
+    @property
+    def earlier_symbols(self) -> list[Expr]:
+        """Those that the function defines before this block."""
+        return self._outside.defined
+
     def definitions(self, bindings: Iterable[relax.Binding]) -> list[list[Expr]]:
         return definitions(bindings, self._outside.defined)
 
@@ -198,6 +220,15 @@ class Block:
                     self._reads[binding] = set(reads(binding))
                 needed |= self._reads[binding]
         return live[::-1]
+
+
+def _have_one_shape(first: Any, second: Any) -> bool:
+    if tvm_ffi.structural_equal(first, second):
+        return True
+    if not isinstance(first, relax.TensorType) or not isinstance(second, relax.TensorType):
+        return False
+    left, right = known_shape(first), known_shape(second)
+    return left is not None and right is not None and same_shape(left, right)
 
 
 def definitions(bindings: Iterable[relax.Binding], named: Iterable[Expr]) -> list[list[Expr]]:

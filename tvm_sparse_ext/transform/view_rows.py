@@ -17,8 +17,9 @@ def ViewRows() -> tvm.transform.Pass:
     """A native program then copies nothing. A variable of the loop is left alone, since a view
     would keep it from being written in place.
 
-    Before, in the body of a loop::
+    Before::
 
+        # in the body of a loop
         x = window(xs, [i, 0, 0], [1, batch, width])
 
     After::

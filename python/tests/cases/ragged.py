@@ -124,3 +124,43 @@ case(
     bad(i64([[0, 2]]), i64([1]), sizes(3, 2)),
     (fixed(i64([[0], [1]])), i64([2, 0]), sizes(3)),
 )
+
+
+def sparse_counts(count, **operands):
+    options = [(-1, -1, False), (9, -1, True), (-1, 3, False)]
+    return [count(**operands, minlength=a, maxlength=b, binary_output=c) for a, b, c in options]
+
+
+case(
+    "RaggedCountSparseOutput",
+    lambda splits, values, weights: sparse_counts(
+        raw.RaggedCountSparseOutput, splits=splits, values=values, weights=weights
+    ),
+    (SPLITS, i64([1, 1, 2**40, 0, 0]), VALUES),
+    (SPLITS, i64([1, 1, 0, 7, 2]), normal(0)),
+    (i64([0, 0]), i64([]), normal(0)),
+    bad(i64([0]), i64([]), normal(0)),
+    bad(SPLITS, i64([1, 1, 0, -1, 2]), VALUES),
+    bad(SPLITS, i64([1, 1, 0, 7, 2]), normal(2)),
+)
+case(
+    "DenseCountSparseOutput",
+    lambda x: [
+        raw.DenseCountSparseOutput(values=own, weights=i32([]), binary_output=False)
+        for own in (x, tf.reshape(x, [-1]))
+    ],
+    i32([[4, 1, 4], [0, 0, 0]]),
+    i32([], 2, 0),
+    bad(i32([], 0, 2)),
+    bad(i32([[1, -1]])),
+)
+case(
+    "SparseCountSparseOutput",
+    lambda indices, values, shape: raw.SparseCountSparseOutput(
+        indices=indices, values=values, dense_shape=shape, weights=values, binary_output=False
+    ),
+    (i64([[2, 0], [0, 1], [2, 3]]), i64([5, 1, 5]), sizes(3, 4)),
+    (i64([], 0, 2), i64([]), sizes(1, 0)),
+    bad(i64([], 0, 2), i64([]), sizes(0, 4)),
+    bad(i64([[0, 4]]), i64([1]), sizes(3, 4)),
+)

@@ -25,6 +25,7 @@ from ...ir.scalars import (
     tensor_buffer,
 )
 from ...kernels.language.builder import Builder
+from ...kernels.language.cpu_loops import on_one_thread
 
 THREAD_COUNT = "runtime.NumThreads"
 """The one function of TVM's that a kernel may call by name."""
@@ -39,7 +40,7 @@ class NeedsTheVm(Exception):
 class Kernel:
     """A scheduled kernel as a subroutine. Equal kernels have equal symbols."""
 
-    def __init__(self, name: str, source: tirx.PrimFunc) -> None:
+    def __init__(self, name: str, source: tirx.PrimFunc, is_serial: bool = False) -> None:
         _require_plain(name, source)
         # Without the numbers that TVM adds to tell names apart, so that equal kernels meet.
         self.name = re.sub(r"\d+(?=_|$)", "", re.sub(r"\W", "_", name, flags=re.ASCII))[:60]
@@ -47,7 +48,9 @@ class Kernel:
         self._parameters = self.in_order(list(source.params))
         self._size_places = _size_places(self._parameters)
         self.takes_table = len(self._parameters) + len(self._size_places) > _MOST_ARGUMENTS
-        self.function = self._as_subroutine(source.body)
+        self.function = self._as_subroutine(
+            on_one_thread(source.body) if is_serial else source.body
+        )
         text = tvm.ir.save_json(self.function)
         self.counts_threads = THREAD_COUNT in text
         if "_packed" in text or "ir.GlobalVar" in text:

@@ -37,6 +37,9 @@ _STEPS_PER_PART = 24  # LLVM takes more than linear time on one function
 class Steps:
     """Writes steps into parts, functions that it starts as they fill up."""
 
+    #: Whether the steps run on a thread of the pool, so that their kernels must start no others.
+    is_serial = False
+
     def __init__(self, name: str, memory_limit: int) -> None:
         self.frame, self.memory = Frame(), MemoryPlan()
         self.functions: dict[str, Function] = {}
@@ -105,7 +108,7 @@ class Steps:
         self.c.throw()
 
     def allocate(self, sizes: list[Dim], dtype: str, is_result: bool) -> Tensor:
-        size, c = as_expr(byte_count(sizes, dtype)), self.c
+        size = as_expr(byte_count(sizes, dtype))
         fits = fits_in(sizes, dtype, self.memory_limit)
         if (
             static(fits)
@@ -114,12 +117,15 @@ class Steps:
         ):
             return Tensor(self.frame.reserve(-(-known // 8)), sizes, dtype)
         number = self.memory.take(tvm_ffi.structural_hash(size, map_free_vars=True), is_result)
-        address = self.memory.address_of(number)
+        self.make_room(number, sizes, dtype, is_result)
+        return self.in_slot(number, sizes, dtype)
+
+    def make_room(self, slot: int, sizes: list[Dim], dtype: str, is_result: bool) -> None:
+        c, address = self.c, self.memory.address_of(slot)
         # Unsigned, so that a size over the limit is too large for any slot. `GROW` refuses it.
         needed = self.needed_bytes(sizes, dtype)
         with c.if_(_unsigned(c, needed) >= _unsigned(c, At(c, Slot, address).capacity)):
             c.pass_on_error(c.invoke(GROW, address, needed, is_result, result="int32"))
-        return self.in_slot(number, sizes, dtype)
 
     def needed_bytes(self, sizes: list[Dim], dtype: str) -> Expr:
         """Those of a tensor, or -1 if it is over the limit."""

@@ -15,23 +15,28 @@ from ...ir.relax_workarounds import COPY, GET_ITEM
 from ...ir.scalars import (
     Dim,
     Expr,
+    any_of,
     as_expr,
     as_index,
     dtype_of,
+    equal,
     plain,
     product,
+    select,
     static,
     substitute,
     symbols_in,
 )
 from ...ir.targets import target_architecture
-from ...ir.values import is_constant, known_shape, shape_of
+from ...ir.values import attributes_of, is_constant, known_shape, shape_of
 from ...kernels.language.float_mode import flushing
 from ...kernels.language.memory import byte_count
 from ...op.checks import AFTER
 from ...op.loops import LOOP, ROW, WRITE_ROWS
+from ...op.rows import MAP_ROWS
 from ...runtime.signature import TensorSpec
 from ..code import Function, module_of
+from .blocks import BlockSteps, call_in_blocks
 from .frame import FRAME, WEIGHTS, Shape, Tensor
 from .kernels import Kernel, NeedsTheVm
 from .moves import Moves
@@ -82,19 +87,20 @@ def write_program(
     it reads by `WEIGHT`. Raises `NeedsTheVm`.
     """
     name = f"tse.{function_name}"
-    writer = _Writer(mod, Steps(name, memory_limit), weight_count)
+    shared = _Shared(mod, weight_count, target_architecture(target))
+    writer = _Writer(shared, Steps(name, memory_limit))
     function, steps = mod[function_name], writer.steps
     with steps.sequence():
         scope: Scope = {}
         input_places = writer.take_inputs(list(function.params), specs or {}, scope)
         result = writer.follow(function.body, scope, is_result=True)
         output_places = list(map(writer.give_output, _leaves(result)))
-    body = flushing(steps.c.finish(), target_architecture(target))
+    body = flushing(steps.c.finish(), shared.architecture)
     return Program(
         name,
         [Function(name, [FRAME, WEIGHTS], body, steps.c), *steps.functions.values()],
-        list({kernel.symbol: kernel for kernel in writer.kernels.values()}.values()),
-        list(writer.constants),
+        list({kernel.symbol: kernel for kernel in shared.kernels.values()}.values()),
+        list(shared.constants),
         steps.frame.word_count,
         steps.memory.slot_count,
         steps.memory.result_slots,
@@ -116,19 +122,49 @@ def _result_variables(bindings: Sequence[relax.Binding], result: Expr) -> set[Ex
     found = set(variables_in(result))
     for binding in reversed(bindings):
         value = binding.value
-        is_own = callee_name(value) == _KERNEL or LOOP.matches(value) or WRITE_ROWS.matches(value)
+        makers = (LOOP, WRITE_ROWS, MAP_ROWS)
+        is_own = callee_name(value) == _KERNEL or any(own.matches(value) for own in makers)
         if binding.var in found and not is_own:
             found.update(variables_in(value.args[0] if AFTER.matches(value) else value))
     return found
 
 
+def _kernel_results(body: relax.SeqExpr) -> list[Expr | None]:
+    """For each member of a body's tuple, the variable of the kernel that writes just that."""
+    values = {b.var: b.value for block in body.blocks for b in block.bindings}
+
+    def source(value: Expr) -> Expr:
+        while (
+            isinstance(made := values.get(value), tvm.ir.Var)
+            or callee_name(made) == "relax.reshape"
+        ):
+            value = made if isinstance(made, tvm.ir.Var) else made.args[0]
+        return value
+
+    members = [source(x) for x in values[source(body.body)].fields]
+    return [x if callee_name(values.get(x)) == _KERNEL else None for x in members]
+
+
+@dataclass
+class _Shared:
+    """What the functions of one program have in common."""
+
+    mod: tvm.IRModule
+    weight_count: int
+    architecture: str
+    #: By their source, and whether they are serial.
+    kernels: dict[tuple[Expr, bool], Kernel] = dataclasses.field(default_factory=dict)
+    #: The number of each as a weight.
+    constants: dict[Expr, int] = dataclasses.field(default_factory=dict)
+
+
 class _Writer:
-    def __init__(self, mod: tvm.IRModule, steps: Steps, weight_count: int) -> None:
+    def __init__(self, shared: _Shared, steps: Steps) -> None:
         self.steps, self._moves = steps, Moves(steps)
-        self.kernels: dict[Expr, Kernel] = {}
-        self.constants: dict[Expr, Tensor] = {}
-        self._mod, self._weight_count = mod, weight_count
+        self._shared, self._mod = shared, shared.mod
         self._calling: list[Expr] = []
+        #: Where the results of some kernels must go.
+        self._destinations: dict[Expr, Tensor] = {}
 
     def take_inputs(
         self, parameters: Sequence[Expr], specs: Mapping[str, TensorSpec], scope: Scope
@@ -173,22 +209,25 @@ class _Writer:
         memory.let_go([scope[variable] for variable in ending.get(-1, ())])
         for place, binding in enumerate(bindings):
             dying = [x for x in ending.get(place, ()) if not x.same_as(binding.var)]
-            value = self._evaluate(binding.value, scope, binding.var in results, dying)
+            value = self._evaluate(binding, scope, binding.var in results, dying)
             is_cast = isinstance(binding, relax.MatchCast)
             scope[binding.var] = self._match(value, binding.ty, scope) if is_cast else value
             if last_use[binding.var] == place:
                 memory.let_go(value)
-            if callee_name(binding.value) == _KERNEL or is_cast:
+            if callee_name(binding.value) == _KERNEL or is_cast or MAP_ROWS.matches(binding.value):
                 self.steps.count_step()
         memory.hold(result := self._operand(body.body, scope))
         for variable in ending.get(len(bindings), ()):
             memory.let_go(scope[variable])
         return result
 
-    def _evaluate(self, value: Expr, scope: Scope, is_result: bool, dying: list[Expr]) -> Any:
+    def _evaluate(
+        self, binding: relax.Binding, scope: Scope, is_result: bool, dying: list[Expr]
+    ) -> Any:
         """Gives the value and holds its memory. It lets go of the `dying` variables, whose last
         use this is: early, where that lets their memory be written in place."""
         memory, ended = self.steps.memory, [scope[variable] for variable in dying]
+        value = binding.value
         if isinstance(value, relax.If):
             return self._branch(value, scope, is_result, dying)
         is_call = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.GlobalVar)
@@ -203,7 +242,9 @@ class _Writer:
             data, rows, begin, *part = operands
             return self._moves.write_rows(data, rows, begin, part)
         if callee_name(value) == _KERNEL:
-            made = self._call_kernel(value, scope, is_result)
+            made = self._call_kernel(value, scope, is_result, self._destinations.get(binding.var))
+        elif MAP_ROWS.matches(value):
+            made = self._map_rows(value, scope, is_result)
         elif isinstance(value, relax.Call) and not tvm.ir.is_prim_expr(value):
             made = self._builtin(value, scope)
         else:
@@ -228,9 +269,8 @@ class _Writer:
 
     def _operand(self, x: Expr, scope: Scope) -> Any:
         if is_constant(x):
-            if x not in self.constants:
-                self.constants[x] = self._weight(self._weight_count + len(self.constants), x)
-            return self.constants[x]
+            numbers = self._shared.constants
+            return self._weight(numbers.setdefault(x, self._shared.weight_count + len(numbers)), x)
         if tvm.ir.is_prim_expr(x):
             return self._size(x, scope)
         if isinstance(x, relax.ShapeExpr):
@@ -247,7 +287,7 @@ class _Writer:
         name, operands, steps = callee_name(call), list(call.args), self.steps
         if name == "relax.call_pure_packed":
             name = str(getattr(operands.pop(0), "global_symbol", ""))
-        if name == WEIGHT and int(operands[0]) in range(self._weight_count):
+        if name == WEIGHT and int(operands[0]) in range(self._shared.weight_count):
             return self._weight(int(operands[0]), call)
         known = (COPY, GET_ITEM, "relax.reshape", "relax.tensor_to_shape", "relax.shape_of")
         if name not in known and not AFTER.matches(call) and not ROW.matches(call):
@@ -273,21 +313,28 @@ class _Writer:
             return dataclasses.replace(source, sizes=list(sizes))
         return source
 
-    def _call_kernel(self, call: relax.Call, scope: Scope, is_result: bool) -> Any:
+    def _results(self, call: relax.Call, scope: Scope, is_result: bool) -> list[Tensor]:
+        return [
+            self.steps.allocate(self._shape(ty, scope), str(ty.dtype.dtype), is_result)
+            for ty in (call.ty.fields if isinstance(call.ty, tvm.ir.TupleType) else [call.ty])
+        ]
+
+    def _shape(self, ty: Any, scope: Scope) -> list[Dim]:
+        return [self._size(size, scope) for size in known_shape(ty) or ()]
+
+    def _call_kernel(
+        self, call: relax.Call, scope: Scope, is_result: bool, destination: Tensor | None
+    ) -> Any:
         name, is_tuple = call.args[0], isinstance(call.ty, tvm.ir.TupleType)
-        if (source := self._mod[name]) not in self.kernels:
-            self.kernels[source] = Kernel(name.name_hint, source)
+        if (key := (self._mod[name], self.steps.is_serial)) not in self._shared.kernels:
+            self._shared.kernels[key] = Kernel(name.name_hint, *key)
+        kernel = self._shared.kernels[key]
         operands = [self._operand(x, scope) for x in call.args[1].fields]
         operands = [x if isinstance(x, Tensor) else as_expr(x) for x in operands]
-        results = [
-            self.steps.allocate(
-                [self._size(size, scope) for size in known_shape(ty) or ()],
-                str(ty.dtype.dtype),
-                is_result,
-            )
-            for ty in (call.ty.fields if is_tuple else [call.ty])
-        ]
-        kernel = self.kernels[source]
+        if destination is None:
+            results = self._results(call, scope, is_result)
+        else:
+            results = [dataclasses.replace(destination, sizes=self._shape(call.ty, scope))]
         arguments = kernel.in_order([*operands, *results])
         kinds = [
             (x.dtype, len(x.sizes)) if isinstance(x, Tensor) else (dtype_of(x), None)
@@ -298,6 +345,58 @@ class _Writer:
             raise NeedsTheVm(f"the operands of {name.name_hint} are not its parameters")
         self.steps.call(kernel, arguments)
         return results if is_tuple else results[0]
+
+    def _map_rows(self, call: relax.Call, scope: Scope, is_result: bool) -> Any:
+        steps, row_sizes = self.steps, attributes_of(call)["row_sizes"]
+        costs, shapes, sizes, *tensors = (self._operand(x, scope) for x in call.args[1:])
+        results = self._results(call, scope, is_result)
+        passed = [*sizes, *(x.address for x in [*tensors, *results])]
+        inner = BlockSteps(
+            f"{steps.name}.rows{len(steps.functions)}", steps.memory_limit, len(passed)
+        )
+        block = _Writer(self._shared, inner)._write_block(call)
+        # Without anything to write, the rows may be far too many to count through.
+        has_output = any_of(*(as_expr(product(shape)) > 0 for shape in shapes))
+        costs = [sizes[row_sizes[0]], *(select(has_output, cost, 0) for cost in costs)]
+        call_in_blocks(steps, inner, block, passed, costs, self._shared.architecture)
+        return results if isinstance(call.ty, tvm.ir.TupleType) else results[0]
+
+    def _write_block(self, call: relax.Call) -> str:
+        """Writes the function of a `map_rows` for one block, and gives the name of that."""
+        steps, function = self.steps, self._mod[call.args[0]]
+        assert isinstance(steps, BlockSteps)
+        own = list(function.params[0].ty.values)
+        whole, addresses = steps.passed[: len(own)], steps.passed[len(own) :]
+        row_sizes = attributes_of(call)["row_sizes"]
+        sizes, skipped = list(whole), {}
+        for place in row_sizes:  # one that is not the number of rows is 1, and is not cut
+            is_cut = steps.load(equal(whole[place], whole[row_sizes[0]]))
+            sizes[place] = steps.kept(steps.load(select(is_cut, steps.row_count, whole[place])))
+            skipped[own[place]] = steps.kept(steps.load(select(is_cut, steps.first_row, 0)))
+        prologue, scope = steps.add_function("sizes"), dict(zip(own, sizes, strict=True))
+
+        def in_block(address: Expr, ty: Any) -> Tensor:
+            dtype = str(ty.dtype.dtype)
+            if any(size in skipped for size in symbols_in([ty])):
+                address += byte_count(self._shape(ty, scope | skipped), dtype)
+            return Tensor(address, self._shape(ty, scope), dtype)
+
+        types = list(function.body.body.ty.fields)
+        tensors = list(
+            map(in_block, addresses, [*(x.ty for x in list(function.params)[1:]), *types])
+        )
+        operands, outputs = tensors[: -len(types)], tensors[-len(types) :]
+        sources = _kernel_results(function.body)
+        self._destinations = dict(zip(reversed(sources), reversed(outputs), strict=True))
+        with steps.sequence():
+            results = self._inline(call.args[0], [Shape(sizes), *operands], False)
+            for result, output, source in zip(results, outputs, sources, strict=True):
+                if source is None or self._destinations[source] is not output:
+                    size = byte_count(output.sizes, output.dtype)
+                    steps.c.invoke(
+                        "memcpy", *map(steps.load, (output.address, result.address, size))
+                    )
+        return steps.finish(prologue, steps.add_function("steps"))
 
     def _name_sizes(self, value: Any, ty: Any, scope: Scope) -> None:
         """Gives the new symbols of a type their values."""

@@ -1,15 +1,32 @@
 """Matrix products on a CPU: register tiles over packed panels of the right operand."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import tvm
-from tvm import te, tirx
+from tvm import te
 from tvm.target import Target, codegen
 
-from ...ir.scalars import Buffer, Dim, Expr, const, minimum, product, select, static, unravel
+from ...ir.scalars import (
+    Buffer,
+    Dim,
+    Expr,
+    as_expr,
+    const,
+    equal,
+    maximum,
+    minimum,
+    product,
+    same,
+    select,
+    static,
+    unravel,
+)
 from ..language import scalar
 from ..language.cpu import Cpu
+from ..language.cpu_loops import vector_pieces
 from ..language.stage import injective, opaque
 from ..language.vector_math import VECTOR_FORMS
 
@@ -18,6 +35,7 @@ ACTIVATIONS = {"relu": scalar.relu, "relu6": scalar.relu6, **VECTOR_FORMS}
 _BLOCK_TILES = 8  # row tiles that reuse a stretch of a panel while it is in the cache
 _DEPTH_STEP = 256
 _TALLEST_TILE = 12
+_LONE_VECTORS = 8
 
 
 @dataclass(frozen=True)
@@ -39,14 +57,17 @@ class VectorUnit:
         return self.bits // tvm.DataType(dtype).bits
 
     def panel_width(self, columns: Dim, dtype: str) -> int:
-        """The widest panel that the registers suit, among those that pad the least."""
+        """The width that suits the registers best, among those that pad the least."""
         lanes, known = self.lanes(dtype), static(columns)
-        widths = [lanes * vectors for vectors in range(self.registers // 8, 1, -1)]
+        vectors = [*range(self.registers // 8, 1, -1), 3, 1]
         if known is None:
-            return widths[0]
+            return lanes * vectors[0]
         if known <= lanes:
             return 1 << (known - 1).bit_length()
-        return min(widths, key=lambda width: -known % width)
+        # A single vector takes a load for each product, which pays only to save many of them.
+        return lanes * min(
+            vectors, key=lambda n: (known + -known % (lanes * n)) * (9 if n == 1 else 8)
+        )
 
     def tile_rows(self, panel_width: int, dtype: str) -> int:
         """The rows of a tile: as many as fit beside one row of the panel and one broadcast."""
@@ -74,12 +95,14 @@ def packed_matmul(
     columns: Dim,
     bias: te.Tensor | None = None,
     activation: str = "",
+    order: Sequence[int] = (),
 ) -> te.Tensor:
-    """`activation(left @ right + bias)`. `panels` has the batch axes of `left`, or none."""
-    depth = panels.shape[-2]
-    return _product(
-        left, left.shape[:-1], lambda row: row * depth, panels, columns, bias, activation
-    )
+    """`activation(left @ right + bias)`. `panels` has the batch axes of `left`, or none. With an
+    `order`, `left` is read as if its axes had been permuted by that."""
+    order = order or range(len(left.shape))
+    *lead, _ = (left.shape[axis] for axis in order)
+    *strides, step = (product(left.shape[axis + 1 :]) for axis in order)
+    return _Product(left, lead, strides, step, panels, columns, bias, activation).stage()
 
 
 def sliding_matmul(
@@ -87,90 +110,198 @@ def sliding_matmul(
 ) -> te.Tensor:
     """`packed_matmul` of `count` windows of each row of `left`, which start `stride` apart and may
     overlap. So a convolution along one axis needs no copy of its patches."""
-
-    def start(row: Expr) -> Expr:
-        line, window = unravel(row, [left.shape[0], count])
-        return line * left.shape[1] + window * stride
-
-    return _product(left, [left.shape[0], count], start, panels, columns, None, "")
+    lead, strides = [left.shape[0], count], [left.shape[1], stride]
+    return _Product(left, lead, strides, 1, panels, columns, None, "").stage()
 
 
-def _product(
-    left: te.Tensor,
-    lead: Sequence[Dim],
-    row_start: Callable[[Expr], Expr],
-    panels: te.Tensor,
-    columns: Dim,
-    bias: te.Tensor | None,
-    activation: str,
-) -> te.Tensor:
-    """The result has the `lead` axes, and each of its rows is from one that starts in `left`."""
-    dtype = str(left.dtype)
-    *batch_shape, panel_count, depth, width = panels.shape
-    batches, rows = product(batch_shape), product(lead[len(batch_shape) :])
-    unit = VectorUnit.current()
-    lanes = unit.lanes(dtype)
-    height = min(unit.tile_rows(int(width), dtype), static(rows) or _TALLEST_TILE)
-    block_rows = min(height * _BLOCK_TILES, static(rows) or height * _BLOCK_TILES)
-    grid = [batches, (rows + block_rows - 1) // block_rows, panel_count]
+def _offset(position: Expr, shape: Sequence[Dim], strides: Sequence[Dim]) -> Expr:
+    """Where the element at a row-major position lies, without dividing for axes that are dense."""
+    axes: list[tuple[Dim, Dim]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if axes and same(axes[-1][1], size * stride):
+            axes[-1] = axes[-1][0] * size, stride
+        elif static(size) != 1:
+            axes.append((size, stride))
+    index = unravel(position, [size for size, _ in axes])
+    return sum((i * stride for i, (_, stride) in zip(index, axes, strict=True)), const(0))
 
-    def body(k: Cpu, left: Buffer, panels: Buffer, *rest: Buffer) -> None:
-        a = k.flat(left)
-        b = k.flat(panels, [batches, panel_count, depth, width])
-        out = k.flat(rest[-1], [batches, rows, columns])
 
-        def block(position: Expr) -> None:
-            batch, block_index, panel = map(k.let, unravel(position, grid))
-            top, first_column = k.let(block_index * block_rows), k.let(panel * width)
-            count = k.let(minimum(rows - top, block_rows))
-            partial = k.local([block_rows, width], dtype)
+@dataclass
+class _Product:
+    """The result has the `lead` axes. The row of `left` for each index of those starts at that
+    times `strides`, and its elements lie `step` apart."""
 
-            def tile(first_row: Expr, tile_rows: int, steps: Sequence[Dim]) -> None:
-                # One array for each register, since LLVM takes apart a vector of three.
-                starts, size = range(0, int(width), lanes), min(int(width), lanes)
-                sums = {(r, s): k.local([size], dtype) for r in range(tile_rows) for s in starts}
-                for vector in sums.values():
+    left: te.Tensor
+    lead: Sequence[Dim]
+    strides: Sequence[Dim]
+    step: Dim
+    panels: te.Tensor
+    columns: Dim
+    bias: te.Tensor | None
+    activation: str
+
+    def stage(self) -> te.Tensor:
+        inputs = [self.left, self.panels] + ([] if self.bias is None else [self.bias])
+        output = [*self.lead, self.columns], str(self.left.dtype)
+        return opaque("packed_matmul", inputs, [output], lambda *xs: _Tiles(self, *xs).write())[0]
+
+
+class _Tiles:
+    """Writes a product as tiles of sums in registers: some rows by one panel, or a lone row by
+    several panels."""
+
+    def __init__(
+        self, described: _Product, k: Cpu, left: Buffer, panels: Buffer, *rest: Buffer
+    ) -> None:
+        self._p, self._k, self._dtype = described, k, str(left.dtype)
+        *batch_shape, self._panel_count, self._depth, width = panels.shape
+        self._batch_axes, self._width = len(batch_shape), int(width)
+        self._batches, self._rows = (
+            product(batch_shape),
+            product(described.lead[len(batch_shape) :]),
+        )
+        self._left, self._bias = k.flat(left), None if described.bias is None else rest[0]
+        self._panels = k.flat(panels, [self._batches, self._panel_count, self._depth, width])
+        self._out = k.flat(rest[-1], [self._batches, self._rows, described.columns])
+        unit, known = VectorUnit.current(), static(self._rows)
+        self._lanes = min(unit.lanes(self._dtype), self._width)
+        self._height = min(unit.tile_rows(self._width, self._dtype), known or _TALLEST_TILE)
+        if known and known < _BLOCK_TILES * self._height:  # equal tiles, which overlap the least
+            self._height = -(-known // -(-known // self._height))
+        self._block_rows = min(self._height * _BLOCK_TILES, known or self._height * _BLOCK_TILES)
+
+    def write(self) -> None:
+        k, rows, known = self._k, self._rows, static(self._rows)
+        cost = (self._depth + 8) * (self._width // self._lanes) // 2
+        if known is None or known == 1:
+            with k.if_(equal(rows, 1)):
+                self._write_lone_rows(cost)
+        if known != 1:
+            grid = [
+                self._batches,
+                (rows + self._block_rows - 1) // self._block_rows,
+                self._panel_count,
+            ]
+            with k.if_(as_expr(rows) > 1):
+                k.map(
+                    [product(grid)],
+                    lambda i: self._block(*map(k.let, unravel(i, grid))),
+                    cost=minimum(rows, self._block_rows) * cost,
+                )
+
+    def _write_lone_rows(self, cost: Dim) -> None:
+        """One sum waits for its last product, so several must be under way."""
+        k, count = self._k, self._panel_count
+        most = max(_LONE_VECTORS * self._lanes // self._width, 1)
+        known = static(count)
+        span = most if known is None else -(-known // -(-known // most))
+        grid = [self._batches, (count + span - 1) // span]
+
+        def group(position: Expr) -> None:
+            batch, number = map(k.let, unravel(position, grid))
+            panels = [k.let(minimum(number * span + i, count - 1)) for i in range(span)]
+            totals = k.local([span, self._width], self._dtype)
+            with self._stretches() as steps:
+                self._tile(batch, [const(0)], panels, steps, totals, 0)
+            with k.loop(0, minimum(span, count - number * span)) as i:
+                self._store(batch, number * span + i, 1, const(0), totals, i)
+
+        # Each weight is loaded for one product, so memory and not arithmetic sets the time.
+        k.map([product(grid)], group, cost=4 * span * cost)
+
+    def _block(self, batch: Expr, number: Expr, panel: Expr) -> None:
+        k, height = self._k, self._height
+        top = k.let(number * self._block_rows)
+        count = k.let(minimum(self._rows - top, self._block_rows))
+        is_shallow = (static(self._depth) or _DEPTH_STEP + 1) <= _DEPTH_STEP
+        room = height if is_shallow else -(-self._block_rows // height) * height
+        totals = k.local([room, self._width], self._dtype)
+        with self._stretches() as steps, k.loop(0, (count + height - 1) // height) as tile:
+            first = k.let(top + tile * height)
+            # Past the last row it computes that again, which costs less than code for fewer rows.
+            rows = [minimum(first + r, self._rows - 1) if r else first for r in range(height)]
+            self._tile(batch, rows, [panel], steps, totals, 0 if is_shallow else tile * height)
+            if is_shallow:
+                self._store(batch, panel, minimum(height, self._rows - first), first, totals, 0)
+        if not is_shallow:
+            self._store(batch, panel, count, top, totals, 0)
+
+    @contextmanager
+    def _stretches(self) -> Iterator[tuple[Dim, Dim]]:
+        """Stretches of the depth, over which a panel stays cached and a sum does not drift."""
+        if (static(self._depth) or _DEPTH_STEP + 1) <= _DEPTH_STEP:
+            yield 0, self._depth
+            return
+        count = maximum((self._depth + _DEPTH_STEP - 1) // _DEPTH_STEP, 1)
+        with self._k.loop(0, count) as i:
+            yield i * _DEPTH_STEP, minimum((i + 1) * _DEPTH_STEP, self._depth)
+
+    def _tile(
+        self,
+        batch: Expr,
+        rows: Sequence[Expr],
+        panels: Sequence[Expr],
+        steps: tuple[Dim, Dim],
+        totals: Buffer,
+        first_total: Dim,
+    ) -> None:
+        """Adds a stretch of products to `totals`, which has a row for each row and panel."""
+        k, p, size, axes = self._k, self._p, self._lanes, self._batch_axes
+        base = k.let(_offset(batch, p.lead[:axes], p.strides[:axes]))
+        starts = [
+            k.let(base + _offset(k.let(row), p.lead[axes:], p.strides[axes:])) for row in rows
+        ]
+        # One array for each register, since LLVM takes apart a vector of three.
+        places = list(itertools.product(panels, range(0, self._width, size)))
+        sums = [[k.local([size], self._dtype) for _ in places] for _ in rows]
+        for vector in itertools.chain(*sums):
+            with k.lanes(size) as c:
+                k.store(vector, c, const(0, self._dtype))
+        with k.loop(*steps) as step:
+            for start, vectors in zip(starts, sums, strict=True):
+                factor = k.let(self._left[start + step * p.step])
+                for vector, (panel, column) in zip(vectors, places, strict=True):
                     with k.lanes(size) as c:
-                        k.store(vector, c, const(0, dtype))
-                firsts = [
-                    k.let(row_start(batch * rows + top + first_row + r)) for r in range(tile_rows)
-                ]
-                with k.loop(*steps) as step:
-                    for (r, start), vector in sums.items():
-                        if not start:
-                            factor = k.let(a[firsts[r] + step])
-                        with k.lanes(size) as c:
-                            k.store(
-                                vector, c, vector[c] + factor * b[batch, panel, step, start + c]
-                            )
-                for first_stretch in (True, False):
-                    with k.if_(steps[0] <= 0) if first_stretch else k.else_():
-                        for (r, start), vector in sums.items():
-                            with k.lanes(size) as c:
-                                place = (first_row + r, start + c)
-                                total = vector[c] if first_stretch else vector[c] + partial[place]
-                                k.store(partial, place, total)
+                        weight = self._panels[batch, panel, step, column + c]
+                        k.store(vector, c, vector[c] + factor * weight)
 
-            stretches = tirx.max((depth + _DEPTH_STEP - 1) // _DEPTH_STEP, const(1))
-            with k.loop(0, stretches) as stretch:
-                steps = [stretch * _DEPTH_STEP, minimum((stretch + 1) * _DEPTH_STEP, depth)]
-                with k.loop(0, count // height) as index:
-                    tile(index * height, height, steps)
-                with k.loop(count // height * height, count) as row:
-                    tile(row, 1, steps)
-            whole = static(columns) is not None and (
-                int(columns) % int(width) == 0 or int(panel_count) == 1
-            )
-            used = (
-                min(int(width), int(columns)) if whole else minimum(columns - first_column, width)
-            )
-            with k.loop(0, count) as r, k.lanes(used) as c:
-                value = partial[r, c] if bias is None else partial[r, c] + rest[0][first_column + c]
-                value = ACTIVATIONS[activation](value) if activation else value
-                k.store(out, [batch, top + r, first_column + c], value)
+        def put(is_first: bool) -> None:
+            for number, vector in enumerate(itertools.chain(*sums)):
+                row, column = divmod(number * size, self._width)
+                with k.lanes(size) as c:
+                    place = (first_total + row, column + c)
+                    k.store(totals, place, vector[c] if is_first else vector[c] + totals[place])
 
-        vectors = -(-int(width) // lanes)
-        k.map([product(grid)], block, cost=minimum(rows, block_rows) * (depth + 8) * vectors // 2)
+        if static(steps[0]) == 0:
+            return put(is_first=True)
+        with k.if_(steps[0] <= 0):
+            put(is_first=True)
+        with k.else_():
+            put(is_first=False)
 
-    inputs = [left, panels] + ([] if bias is None else [bias])
-    return opaque("packed_matmul", inputs, [([*lead, columns], dtype)], body)[0]
+    def _store(
+        self, batch: Expr, panel: Expr, count: Dim, top: Expr, totals: Buffer, first_total: Dim
+    ) -> None:
+        """Finishes `count` rows of `totals`, and writes them from the row `top` on."""
+        k, width, columns = self._k, self._width, self._p.columns
+        first = k.let(panel * width)
+
+        def store(used: Dim) -> None:
+            with k.loop(0, count) as r:
+                for start, size in vector_pieces(used):
+                    with k.lanes(size) as c:
+                        value = totals[first_total + r, start + c]
+                        if self._bias is not None:
+                            value += self._bias[first + start + c]
+                        value = (
+                            ACTIVATIONS[self._p.activation](value) if self._p.activation else value
+                        )
+                        k.store(self._out, [batch, top + r, first + start + c], value)
+
+        known = static(columns)
+        if known is not None and (known < width or known % width == 0):
+            return store(min(known, width))
+        with k.if_(first + width <= columns):
+            store(width)
+        with k.else_():
+            store(columns - first if known is None else known % width)

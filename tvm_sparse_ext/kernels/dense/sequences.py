@@ -15,6 +15,7 @@ from ...ir.scalars import (
     product,
     static,
 )
+from ...ir.workarounds import divisor
 from ..language.messages import index_message
 from ..language.primitives import Primitives
 from ..language.scalar import working_dtype
@@ -83,7 +84,7 @@ def row_ids(splits: te.Tensor, count: Dim, node: str = "") -> te.Tensor:
             with k.loop(as_index(splits[row]), as_index(splits[row + 1])) as item:
                 k.store(out, item, row)
 
-        k.map([rows], label, cost=count // maximum(rows, 1) + 8)
+        k.map([rows], label, cost=count // divisor(rows) + 8)
 
     return opaque("row_ids", [splits], [([count], "int64")], body, node)[0]
 
@@ -139,6 +140,6 @@ def run_indices(splits: te.Tensor, count: Dim) -> te.Tensor:
                 k.store(out, [first + place, 0], run)
                 k.store(out, [first + place, 1], place)
 
-        k.map([runs], label, cost=count // maximum(runs, 1) + 8)
+        k.map([runs], label, cost=count // divisor(runs) + 8)
 
     return opaque("run_indices", [splits], [([count, 2], "int64")], body)[0]

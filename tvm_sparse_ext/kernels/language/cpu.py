@@ -23,7 +23,7 @@ from ...ir.scalars import (
     unravel,
 )
 from ...ir.workarounds import wrapping
-from .cpu_loops import CHUNKS, PARALLEL_WORK
+from .cpu_loops import CHUNKS, PARALLEL_WORK, is_small
 from .cpu_segments import CpuSegments
 from .primitives import Item
 
@@ -113,7 +113,7 @@ class Cpu(CpuSegments):
         return firsts
 
     def _chunks_used(self, work: Dim) -> Expr:
-        return self.let(select(as_expr(work) < PARALLEL_WORK, 1, CHUNKS))
+        return self.let(select(is_small(work), 1, CHUNKS))
 
     def _chunk_totals(self, value: Item, totals: Buffer) -> Callable[[Dim, Dim, Dim], None]:
         def add_up(begin: Dim, end: Dim, chunk: Dim) -> None:

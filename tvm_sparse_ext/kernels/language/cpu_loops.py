@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ...ir.scalars import Dim, Expr, as_expr, simplify, static
@@ -16,6 +18,30 @@ PARALLEL_WORK = 40_000
 """Below this many element copies, one thread finishes before a second would have started."""
 
 _OVERLAP = 16
+
+
+def is_small(work: Dim) -> Expr:
+    """Whether work stays on one thread. `on_one_thread` finds each such test by its hint."""
+    test = as_expr(work) < PARALLEL_WORK
+    return test if static(test) is not None else tirx.likely(test)
+
+
+def on_one_thread(body: tirx.Stmt) -> tirx.Stmt:
+    """The statements of a kernel, as if all its work were small."""
+
+    def test(call: Expr) -> Expr:
+        return as_expr(True) if getattr(call.op, "name", "").endswith(".likely") else call
+
+    def branch(both: tirx.IfThenElse) -> tirx.Stmt:
+        return both.then_case if static(both.condition) == 1 else both
+
+    def loop(own: tirx.For) -> tirx.Stmt:
+        if own.kind != tirx.ForKind.PARALLEL:
+            return own
+        return tirx.For(own.loop_var, own.min, own.extent, tirx.ForKind.SERIAL, own.body)
+
+    rewrites = [(tvm.ir.Call, test), (tirx.IfThenElse, branch), (tirx.For, loop)]
+    return tvm_ffi.structural_map(body, rewrites)
 
 
 class CpuLoops(Primitives):
@@ -34,7 +60,7 @@ class CpuLoops(Primitives):
         if known is not None:
             (small if known < PARALLEL_WORK else large)()
             return
-        with self.if_(work < PARALLEL_WORK):
+        with self.if_(is_small(work)):
             small()
         with self.else_():
             large()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tvm import te
 
 from ...ir.scalars import Buffer, Dim, Expr, all_of, any_of, maximum, minimum, negate, select
+from ...ir.workarounds import divisor
 from ..language.primitives import Primitives
 from ..language.stage import opaque
 from ..text.spans import String, is_before
@@ -89,7 +90,7 @@ def combine_sets(
                 count.add(select(in_a, select(in_b, int(keeps[1]), int(keeps[0])), int(keeps[2])))
             k.store(counts, group, count.get())
 
-        cost = 16 * (values.shape[0] // maximum(groups, 1) + 1)
+        cost = 16 * (values.shape[0] // divisor(groups) + 1)
         k.map([2 * groups], sort, cost)
         k.map([groups], merge, cost)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm import te
 
 from ...ir.scalars import Buffer, Dim, Expr, all_of, any_of, as_expr, equal, maximum, minimum
+from ...ir.workarounds import divisor
 from ..language.builder import Builder, Cell
 from ..language.primitives import Primitives
 from ..language.stage import Output, opaque
@@ -15,7 +16,7 @@ _LONGEST_GUESS = 512
 
 def string_cost(data: Buffer, spans: Buffer, per_byte: int) -> Expr:
     """The work for one string, in element copies, roughly."""
-    return 8 + per_byte * minimum(data.shape[0] // maximum(spans.shape[0], 1), _LONGEST_GUESS)
+    return 8 + per_byte * minimum(data.shape[0] // divisor(spans.shape[0]), _LONGEST_GUESS)
 
 
 def for_each_string(

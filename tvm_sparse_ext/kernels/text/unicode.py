@@ -17,11 +17,11 @@ from ...ir.scalars import (
     as_index,
     const,
     equal,
-    maximum,
     negate,
     select,
 )
 from ...ir.spans import MOST_BYTES
+from ...ir.workarounds import divisor
 from ..language.builder import Builder, Cell
 from ..language.primitives import Primitives
 from ..language.stage import opaque
@@ -200,7 +200,7 @@ def encode(
         if errors == "strict":
             [bad] = k.find(count, lambda i: negate(_is_character(as_index(codes[i]))))
             k.require(bad >= count, "number ", bad, " is not a character")
-        k.map([rows], write, 8 + 4 * (count // maximum(rows, 1)))
+        k.map([rows], write, 8 + 4 * (count // divisor(rows)))
 
     return opaque(
         "encode", [codes, splits], [([4 * count], "uint8"), ([rows], "int64")], body, node
