@@ -54,6 +54,7 @@ def optimize(target: Target | None = None) -> tvm.transform.Pass:
         transform.HoistProjections(),
         transform.ViewRows(),
         transform.PackMatmuls(),
+        transform.FuseRetrieval(),
         transform.SinkWindows(),
         transform.SimplifyDense(),
         transform.FoldConstants(),

@@ -1,6 +1,6 @@
 """How legalizations call kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -10,8 +10,9 @@ from tvm import relax, te, topi
 from tvm.relax.utils import gen_call_tir_inputs
 
 from ..ir.functions import SCHEDULED
-from ..ir.scalars import Expr, symbols_in
+from ..ir.scalars import Expr, dtype_of, symbol, symbols_in
 from ..ir.targets import on_gpu
+from ..ir.values import shape_of, tensor_type
 from ..kernels.language.loop_nests import reschedule
 
 _INJECTIVE, _OPAQUE = 2, 8  # FuseOps' patterns
@@ -59,6 +60,22 @@ def call_kernel(
         # ScheduleKernels can take reductions as part of a chain too.
         function = function.with_attr("op_pattern", _INJECTIVE)
     return relax.call_tir(bb.add_func(function, name or compute.__name__), arguments, types)
+
+
+def call_for_any_sizes(
+    bb: relax.BlockBuilder, compute: Callable[..., Any], whole: Sequence[Expr], each: Sequence[Expr]
+) -> Expr:
+    """Calls `compute(*whole, *each)`, which gives an element for each of those of the last ones.
+    Its kernel knows no sizes, so that a long one is compiled once for all of a model's features."""
+
+    def stand_in(tensor: Expr, sizes: Sequence[Expr]) -> Expr:
+        return relax.Var("operand", tensor_type(sizes, dtype_of(tensor)))
+
+    shape = [symbol("size") for _ in range(each[0].ty.ndim)]
+    general = [stand_in(x, [symbol("size") for _ in range(x.ty.ndim)]) for x in whole]
+    call = call_kernel(bb, compute, *general, *(stand_in(x, shape) for x in each))
+    result = tensor_type(shape_of(each[0]), call.ty_args[0].dtype)
+    return relax.call_tir(call.args[0], [*whole, *each], result)
 
 
 def _is_injective(stage: Any) -> bool:

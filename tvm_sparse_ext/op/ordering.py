@@ -5,9 +5,11 @@ from typing import Any
 from tvm import relax
 
 from ..ir.scalars import Dim, Expr, dtype_of, same, static
+from ..ir.targets import on_gpu
 from ..ir.values import shape_expr, shape_of, tensor_type
 from ..kernels.sparse import ordering as kernels
-from .definition import Operator
+from ..kernels.sparse import retrieval, top_k
+from .definition import Operator, kernel_operator
 from .indexing import window
 from .kernel_calls import call_kernel, emit_kernel
 from .operands import expect, tensor_shape
@@ -18,7 +20,7 @@ MERGE_ROWS = Operator("merge_rows", "left: Tensor, right: Tensor")
 SEARCH_SORTED = Operator("search_sorted", "bounds: Tensor, values: Tensor")
 TOP_POSITIONS = Operator("top_positions", "data: Tensor, count: Scalar")
 
-_FEW = 120  # beyond this, inserting each winner costs more than sorting the row
+_FEW = 120  # beyond this, a GPU sorts all the rows sooner than one thread keeps each one's heap
 
 
 def _index_rows(indices: Expr) -> Dim:
@@ -90,11 +92,25 @@ def _top_type(data: Expr, count: Expr) -> Any:
 
 @TOP_POSITIONS.legalization
 def _legalize_top(bb: relax.BlockBuilder, data: Expr, count: Expr) -> Expr:
-    if (known := static(count)) is not None and known <= _FEW:
-        return call_kernel(bb, kernels.top_positions, data, count)
+    if not on_gpu() or ((known := static(count)) is not None and known <= _FEW):
+        return call_kernel(bb, top_k.top_positions, data, count)
     rows, length = shape_of(data)
     order = bb.emit(sort_order(emit_kernel(bb, kernels.descending_keys, data)))
     first = bb.emit(
         window(relax.op.reshape(order, shape_expr([rows, length])), [0, 0], [rows, count], [1, 1])
     )
     return call_kernel(bb, kernels.remainders, first, length)
+
+
+def _retrieved_type(
+    left: Expr, panels: Expr, _columns: Expr, count: Expr, *_bias: Expr
+) -> list[Any]:
+    rows, _ = tensor_shape(left, "left", [2], [dtype_of(panels)])
+    return [tensor_type([rows, count], dtype) for dtype in (dtype_of(left), "int64")]
+
+
+top_products = kernel_operator(
+    retrieval.top_products,
+    "left: Tensor, panels: Tensor, columns: Scalar, count: Scalar, *bias: Tensor",
+    _retrieved_type,
+)

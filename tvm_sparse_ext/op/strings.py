@@ -16,7 +16,7 @@ from ..kernels.text import strings as kernels
 from ..kernels.text import vocabulary
 from .checks import with_sizes
 from .definition import Operator
-from .kernel_calls import emit_kernel
+from .kernel_calls import call_for_any_sizes, call_kernel, emit_kernel
 from .operands import expect, tensor_shape
 
 STRING_SPANS = Operator("string_spans", "data: Tensor, ends: Tensor")
@@ -57,19 +57,19 @@ def _integer_for_each(data: Expr, spans: Expr, **_attributes: Any) -> Any:
 
 
 @functools.cache
-def _fingerprint_function() -> Any:
+def _key_function() -> Any:
     data = te.placeholder([symbol("size")], "uint8")
     spans = te.placeholder([symbol("count")], "int64")
     with tvm.target.Target("llvm") as host:
-        hashes = kernels.fingerprint(data, spans, cost=0)  # which starts no threads
-        return tvm.tirx.build(without_alignment(te.create_prim_func([data, spans, hashes])), host)
+        keys = vocabulary.string_keys(data, spans)
+        return tvm.tirx.build(without_alignment(te.create_prim_func([data, spans, keys])), host)
 
 
-def constant_fingerprints(data: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """`fingerprint` now, of vectors."""
-    hashes = tvm.runtime.empty(spans.shape, "int64")
-    _fingerprint_function()(tvm.runtime.tensor(data), tvm.runtime.tensor(spans), hashes)
-    return hashes.numpy()
+def constant_keys(data: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """The integers that `find_keys` knows these strings by. Both are vectors."""
+    keys = tvm.runtime.empty(spans.shape, "int64")
+    _key_function()(tvm.runtime.tensor(data), tvm.runtime.tensor(spans), keys)
+    return keys.numpy()
 
 
 @JOIN_STRINGS.builder
@@ -121,7 +121,7 @@ def find_keys(table: Sequence[Expr], wanted: Sequence[Expr]) -> relax.Call:
     """The place of each wanted key, or -1.
 
     For integers, `table` is the starts from `build_index` and the keys, and `wanted` one tensor.
-    For strings the keys are fingerprints, and both go on with data and spans.
+    For strings the keys are from `constant_keys`, and both go on with data and spans.
     """
     return FIND_KEYS(table, wanted)
 
@@ -160,9 +160,26 @@ def _hashes_type(_values: Expr, _starts: Expr, indices: Expr, **_hashing: int) -
 
 
 STRING_SPANS.is_kernel(kernels.string_spans)
-FINGERPRINT.is_kernel(kernels.fingerprint)
-EQUAL_STRINGS.is_kernel(kernels.equal_strings)
 AS_STRING.is_kernel(kernels.as_string)
-FIND_KEYS.is_kernel(vocabulary.find_keys)
 CROSS_COUNTS.is_kernel(kernels.cross_counts)
 CROSS_HASHES.is_kernel(kernels.cross_hashes)
+
+
+@FINGERPRINT.legalization
+def _legalize_fingerprint(bb: relax.BlockBuilder, data: Expr, spans: Expr, buckets: int) -> Expr:
+    hashes = call_for_any_sizes(bb, kernels.fingerprint, [data], [spans])
+    return call_kernel(bb, kernels.modulo, bb.emit(hashes), buckets) if buckets else hashes
+
+
+@FIND_KEYS.legalization
+def _legalize_find(bb: relax.BlockBuilder, table: Expr, wanted: Expr) -> Expr:
+    def find_keys(*tensors: te.Tensor) -> te.Tensor:
+        return vocabulary.find_keys(tensors[: len(table)], tensors[len(table) :])
+
+    *data, keys = wanted.fields
+    return call_for_any_sizes(bb, find_keys, [*table.fields, *data], [keys])
+
+
+@EQUAL_STRINGS.legalization
+def _legalize_equal(bb: relax.BlockBuilder, data: Expr, spans: Expr, *other: Expr) -> Expr:
+    return call_for_any_sizes(bb, kernels.equal_strings, [data, other[0]], [spans, other[1]])

@@ -6,6 +6,7 @@ from .fold_constants import FoldConstants
 from .forward_aliases import ForwardAliases
 from .fuse_lookups import FuseLookups
 from .fuse_one_hot import FuseOneHot
+from .fuse_retrieval import FuseRetrieval
 from .group_lookups import GroupLookups
 from .hoist_projections import HoistProjections
 from .join_columns import JoinColumns
@@ -30,6 +31,7 @@ __all__ = [
     "ForwardAliases",
     "FuseLookups",
     "FuseOneHot",
+    "FuseRetrieval",
     "GroupLookups",
     "HoistProjections",
     "JoinColumns",

@@ -32,7 +32,7 @@ from .row_axes import Rows, find_rows, is_known, mentions, rows_of_result, tenso
 
 _LEAST_OPERATORS = 3
 #: An operator with more than this in one row, or in its weights, shares out its own work better.
-_LARGEST_BYTES = 1 << 18
+LARGEST_BYTES = 1 << 18
 #: One of these makes blocks worth their cost. The rest fuse, and so never reach memory anyway.
 _ANCHORS = "packed_matmul sliding_matmul join_columns gather fingerprint find_keys".split()
 #: About the cycles for each element of a result, where that is not a quarter.
@@ -268,7 +268,7 @@ def _is_small(call: relax.Call, family: Sequence[Expr]) -> bool:
         and not mentions([call.args[1].ty], set(family))
     ):
         return False  # weights of any size
-    return all((static(_per_row(_bytes(x), family)) or 0) <= _LARGEST_BYTES for x in measured)
+    return all((static(_per_row(_bytes(x), family)) or 0) <= LARGEST_BYTES for x in measured)
 
 
 def _cycles(call: relax.Call) -> Dim:

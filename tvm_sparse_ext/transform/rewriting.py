@@ -102,7 +102,10 @@ class Block:
         return None
 
     def is_used_once(self, value: Expr) -> bool:
-        """Whether the value, under all its names, had one reader when this sweep began."""
+        return self.use_count(value) <= 1
+
+    def use_count(self, value: Expr) -> int:
+        """The readers that the value had, under all its names, when this sweep began."""
         if self._uses is None:
             self._uses = Counter()
             for binding in self.bindings:
@@ -111,7 +114,7 @@ class Block:
                     self._uses.update(map(self.origin, variables_in(binding.value)))
                 if not isinstance(binding.var, relax.DataflowVar):
                     self._uses[self.origin(binding.var)] += 1
-        return self._uses[self.origin(value)] <= 1
+        return self._uses[self.origin(value)]
 
     # Adding
 
@@ -161,7 +164,7 @@ class Block:
             for binding in self.bindings:
                 value = original = binding.value
                 while isinstance(value, relax.Call | relax.TupleGetItem):
-                    if (better := self._try(rule, value)) is None:
+                    if (better := self.attempt(rule, value)) is None:
                         break
                     value = self._bb.normalize(better)
                 if value is original:
@@ -172,7 +175,8 @@ class Block:
                     self.rebind(binding.var, value)
             self.commit()
 
-    def _try(self, rule: Rule, value: Expr) -> Expr | None:
+    def attempt(self, rule: Rule, value: Expr) -> Expr | None:
+        """What the rule gives. If it declines, its reason is noted."""
         try:
             return rule(self, value)
         except Declined as declined:

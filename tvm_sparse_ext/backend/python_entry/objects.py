@@ -9,7 +9,7 @@ from ...runtime.native.abi import Interpreter, PyBytes, PyList, PyObject, Word
 from ..code import At, Code, Routine
 from ..services.models import STRING
 from .numbers import INT64, widen, widened
-from .sink import Sink, add_items, add_text
+from .sink import Sink, add_bytes, add_items, add_text
 
 _VALUE = sizeof(PyObject)
 """Where a float, and a number of NumPy's, has its value."""
@@ -37,15 +37,15 @@ def _add_strings(c: Code, sink: At[Sink], objects: At[Word], count: Expr) -> Non
             held = _numpy_scalar_type(c, python, type)
             c.give_unless(any_of(equal(held, abi.PADDED_TEXT), equal(held, abi.PADDED_BYTES)))
             is_text.set(equal(held, abi.PADDED_TEXT))
-        text = c.cell(At(c, PyBytes, item).field("data"))
         with c.if_(is_text.get()):
-            text.set(c.invoke(python.PyUnicode_AsUTF8AndSize, item, size))
-            with c.unless(text.get()):
+            text = c.invoke(python.PyUnicode_AsUTF8AndSize, item, size)
+            with c.unless(text):
                 c.invoke(python.PyErr_Clear)
                 c.give()
+            ends[i] = add_text(c, sink, text, size[0])
         with c.else_():
-            size[0] = At(c, PyBytes, item).size
-        ends[i] = add_text(c, sink, text.get(), size[0])
+            own = At(c, PyBytes, item)
+            ends[i] = add_bytes(c, sink, own.field("data"), own.size)
     c.give(True)
 
 

@@ -2,7 +2,7 @@
 
 from ctypes import POINTER, Structure
 
-from ...ir.scalars import Expr, all_of, any_of, equal
+from ...ir.scalars import Expr, all_of, any_of, const, equal
 from ...runtime.native.abi import Interpreter, Slot, Spec, Words, fields
 from ..code import At, Code, Routine
 from ..services.memory import reserve
@@ -42,6 +42,18 @@ def add_text(c: Code, sink: At[Sink], text: Expr, size: Expr) -> Expr:
     """Gives where it ends."""
     c.invoke("memcpy", text_room(c, sink, size), text, size)
     sink.text_size += size
+    return sink.text_size
+
+
+def add_bytes(c: Code, sink: At[Sink], text: Expr, size: Expr) -> Expr:
+    """`add_text` for the text of a `bytes`. A short one takes no call, and no branch on its size:
+    the word that ends with it is all part of the object."""
+    with c.if_(size <= 8):
+        word = c.read(text + size - 8).astype("uint64") >> ((64 - 8 * size) & 63).astype("uint64")
+        c.write(text_room(c, sink, const(8)), word)
+        sink.text_size += size
+    with c.else_():
+        add_text(c, sink, text, size)
     return sink.text_size
 
 

@@ -46,7 +46,8 @@ def reduce(c: Context, x: Value, combiner: str, axes: Sequence[int], keep: bool 
 def _exponentials(c: Context, x: Value) -> tuple[Value, Value, Value]:
     """The logits less the largest of their row, their exponentials, and each row's sum of those."""
     expect(x.rank > 0, "the logits must not be a scalar")
-    shifted = compute(c, "Sub", x, reduce(c, x, "max", [x.rank - 1], keep=True))
+    # It does not matter whether the largest is NaN, since the sum of that row is anyway.
+    shifted = compute(c, "Sub", x, reduce(c, x, "latest_max", [x.rank - 1], keep=True))
     powers = compute(c, "Exp", shifted)
     return shifted, powers, reduce(c, powers, "sum", [x.rank - 1], keep=True)
 

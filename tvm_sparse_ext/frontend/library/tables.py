@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...op.strings import build_index, constant_fingerprints
+from ...op.strings import build_index, constant_keys
 from ..string_values import constant_spans
 from ..values import Value
 
@@ -13,6 +13,6 @@ def indexed(keys: np.ndarray) -> tuple[np.ndarray, list[Value]]:
         order, starts = build_index(keys.astype("int64"))
         return order, [Value.of_array(starts), Value.of_array(keys[order].astype("int64"))]
     data, spans = (np.asarray(x.elements) for x in constant_spans(keys))
-    hashes = constant_fingerprints(data, spans)
+    hashes = constant_keys(data, spans)
     order, starts = build_index(hashes)
     return order, [Value.of_array(x) for x in (starts, hashes[order], data, spans[order])]

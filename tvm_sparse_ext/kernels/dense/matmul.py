@@ -1,7 +1,7 @@
 """Matrix products on a CPU: register tiles over packed panels of the right operand."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -102,7 +102,7 @@ def packed_matmul(
     order = order or range(len(left.shape))
     *lead, _ = (left.shape[axis] for axis in order)
     *strides, step = (product(left.shape[axis + 1 :]) for axis in order)
-    return _Product(left, lead, strides, step, panels, columns, bias, activation).stage()
+    return Product(left, lead, strides, step, panels, columns, bias, activation).stage()
 
 
 def sliding_matmul(
@@ -111,7 +111,7 @@ def sliding_matmul(
     """`packed_matmul` of `count` windows of each row of `left`, which start `stride` apart and may
     overlap. So a convolution along one axis needs no copy of its patches."""
     lead, strides = [left.shape[0], count], [left.shape[1], stride]
-    return _Product(left, lead, strides, 1, panels, columns, None, "").stage()
+    return Product(left, lead, strides, 1, panels, columns, None, "").stage()
 
 
 def _offset(position: Expr, shape: Sequence[Dim], strides: Sequence[Dim]) -> Expr:
@@ -127,7 +127,7 @@ def _offset(position: Expr, shape: Sequence[Dim], strides: Sequence[Dim]) -> Exp
 
 
 @dataclass
-class _Product:
+class Product:
     """The result has the `lead` axes. The row of `left` for each index of those starts at that
     times `strides`, and its elements lie `step` apart."""
 
@@ -140,91 +140,89 @@ class _Product:
     bias: te.Tensor | None
     activation: str
 
+    @property
+    def inputs(self) -> list[te.Tensor]:
+        return [self.left, self.panels] + ([] if self.bias is None else [self.bias])
+
     def stage(self) -> te.Tensor:
-        inputs = [self.left, self.panels] + ([] if self.bias is None else [self.bias])
         output = [*self.lead, self.columns], str(self.left.dtype)
-        return opaque("packed_matmul", inputs, [output], lambda *xs: _Tiles(self, *xs).write())[0]
+        return opaque("packed_matmul", self.inputs, [output], lambda *xs: Tiles(self, *xs).write())[
+            0
+        ]
 
 
-class _Tiles:
+class Tiles:
     """Writes a product as tiles of sums in registers: some rows by one panel, or a lone row by
     several panels."""
 
     def __init__(
-        self, described: _Product, k: Cpu, left: Buffer, panels: Buffer, *rest: Buffer
+        self, described: Product, k: Cpu, left: Buffer, panels: Buffer, *rest: Buffer
     ) -> None:
-        self._p, self._k, self._dtype = described, k, str(left.dtype)
-        *batch_shape, self._panel_count, self._depth, width = panels.shape
-        self._batch_axes, self._width = len(batch_shape), int(width)
-        self._batches, self._rows = (
+        self.described, self.k, self.dtype = described, k, str(left.dtype)
+        *batch_shape, self.panel_count, self._depth, width = panels.shape
+        self._batch_axes, self.width = len(batch_shape), int(width)
+        self._batches, self.rows = (
             product(batch_shape),
             product(described.lead[len(batch_shape) :]),
         )
-        self._left, self._bias = k.flat(left), None if described.bias is None else rest[0]
-        self._panels = k.flat(panels, [self._batches, self._panel_count, self._depth, width])
-        self._out = k.flat(rest[-1], [self._batches, self._rows, described.columns])
-        unit, known = VectorUnit.current(), static(self._rows)
-        self._lanes = min(unit.lanes(self._dtype), self._width)
-        self._height = min(unit.tile_rows(self._width, self._dtype), known or _TALLEST_TILE)
+        self._left, self.bias = k.flat(left), None if described.bias is None else rest[0]
+        self._panels = k.flat(panels, [self._batches, self.panel_count, self._depth, width])
+        self._out = k.flat(rest[-1], [self._batches, self.rows, described.columns])
+        unit, known = VectorUnit.current(), static(self.rows)
+        self._lanes = min(unit.lanes(self.dtype), self.width)
+        self._height = min(unit.tile_rows(self.width, self.dtype), known or _TALLEST_TILE)
         if known and known < _BLOCK_TILES * self._height:  # equal tiles, which overlap the least
             self._height = -(-known // -(-known // self._height))
-        self._block_rows = min(self._height * _BLOCK_TILES, known or self._height * _BLOCK_TILES)
+        self.block_rows = min(self._height * _BLOCK_TILES, known or self._height * _BLOCK_TILES)
+        #: The work for one row by one panel.
+        self.row_cost = (self._depth + 8) * (self.width // self._lanes) // 2
+        # A sum waits for its last product, so a lone row needs those of several panels under way.
+        most, known = max(_LONE_VECTORS * self._lanes // self.width, 1), static(self.panel_count)
+        self._span = most if known is None else -(-known // -(-known // most))
+        self.lone_groups = (self.panel_count + self._span - 1) // self._span
 
     def write(self) -> None:
-        k, rows, known = self._k, self._rows, static(self._rows)
-        cost = (self._depth + 8) * (self._width // self._lanes) // 2
-        if known is None or known == 1:
+        k, rows, known = self.k, self.rows, static(self.rows)
+
+        def for_each(grid: list[Dim], body: Callable[..., None], cost: Dim) -> None:
+            k.map([product(grid)], lambda i: body(*map(k.let, unravel(i, grid))), cost)
+
+        if known in (None, 1):
+            # Each weight is loaded for one product, so memory and not arithmetic sets the time.
             with k.if_(equal(rows, 1)):
-                self._write_lone_rows(cost)
+                cost = 4 * self._span * self.row_cost
+                for_each([self._batches, self.lone_groups], self.lone_row, cost)
         if known != 1:
-            grid = [
-                self._batches,
-                (rows + self._block_rows - 1) // self._block_rows,
-                self._panel_count,
-            ]
             with k.if_(as_expr(rows) > 1):
-                k.map(
-                    [product(grid)],
-                    lambda i: self._block(*map(k.let, unravel(i, grid))),
-                    cost=minimum(rows, self._block_rows) * cost,
-                )
+                blocks = (rows + self.block_rows - 1) // self.block_rows
+                cost = minimum(rows, self.block_rows) * self.row_cost
+                for_each([self._batches, blocks, self.panel_count], self.block, cost)
 
-    def _write_lone_rows(self, cost: Dim) -> None:
-        """One sum waits for its last product, so several must be under way."""
-        k, count = self._k, self._panel_count
-        most = max(_LONE_VECTORS * self._lanes // self._width, 1)
-        known = static(count)
-        span = most if known is None else -(-known // -(-known // most))
-        grid = [self._batches, (count + span - 1) // span]
+    def lone_row(self, batch: Expr, group: Expr) -> None:
+        k, first, count = self.k, group * self._span, self.panel_count
+        panels = [k.let(minimum(first + i, count - 1)) for i in range(self._span)]
+        totals = k.local([self._span, self.width], self.dtype)
+        with self._stretches() as steps:
+            self._tile(batch, [const(0)], panels, steps, totals, 0)
+        with k.loop(0, minimum(self._span, count - first)) as i:
+            self.store(batch, first + i, 1, const(0), totals, i)
 
-        def group(position: Expr) -> None:
-            batch, number = map(k.let, unravel(position, grid))
-            panels = [k.let(minimum(number * span + i, count - 1)) for i in range(span)]
-            totals = k.local([span, self._width], self._dtype)
-            with self._stretches() as steps:
-                self._tile(batch, [const(0)], panels, steps, totals, 0)
-            with k.loop(0, minimum(span, count - number * span)) as i:
-                self._store(batch, number * span + i, 1, const(0), totals, i)
-
-        # Each weight is loaded for one product, so memory and not arithmetic sets the time.
-        k.map([product(grid)], group, cost=4 * span * cost)
-
-    def _block(self, batch: Expr, number: Expr, panel: Expr) -> None:
-        k, height = self._k, self._height
-        top = k.let(number * self._block_rows)
-        count = k.let(minimum(self._rows - top, self._block_rows))
+    def block(self, batch: Expr, number: Expr, panel: Expr) -> None:
+        k, height = self.k, self._height
+        top = k.let(number * self.block_rows)
+        count = k.let(minimum(self.rows - top, self.block_rows))
         is_shallow = (static(self._depth) or _DEPTH_STEP + 1) <= _DEPTH_STEP
-        room = height if is_shallow else -(-self._block_rows // height) * height
-        totals = k.local([room, self._width], self._dtype)
+        room = height if is_shallow else -(-self.block_rows // height) * height
+        totals = k.local([room, self.width], self.dtype)
         with self._stretches() as steps, k.loop(0, (count + height - 1) // height) as tile:
             first = k.let(top + tile * height)
             # Past the last row it computes that again, which costs less than code for fewer rows.
-            rows = [minimum(first + r, self._rows - 1) if r else first for r in range(height)]
+            rows = [minimum(first + r, self.rows - 1) if r else first for r in range(height)]
             self._tile(batch, rows, [panel], steps, totals, 0 if is_shallow else tile * height)
             if is_shallow:
-                self._store(batch, panel, minimum(height, self._rows - first), first, totals, 0)
+                self.store(batch, panel, minimum(height, self.rows - first), first, totals, 0)
         if not is_shallow:
-            self._store(batch, panel, count, top, totals, 0)
+            self.store(batch, panel, count, top, totals, 0)
 
     @contextmanager
     def _stretches(self) -> Iterator[tuple[Dim, Dim]]:
@@ -233,7 +231,7 @@ class _Tiles:
             yield 0, self._depth
             return
         count = maximum((self._depth + _DEPTH_STEP - 1) // _DEPTH_STEP, 1)
-        with self._k.loop(0, count) as i:
+        with self.k.loop(0, count) as i:
             yield i * _DEPTH_STEP, minimum((i + 1) * _DEPTH_STEP, self._depth)
 
     def _tile(
@@ -246,17 +244,17 @@ class _Tiles:
         first_total: Dim,
     ) -> None:
         """Adds a stretch of products to `totals`, which has a row for each row and panel."""
-        k, p, size, axes = self._k, self._p, self._lanes, self._batch_axes
+        k, p, size, axes = self.k, self.described, self._lanes, self._batch_axes
         base = k.let(_offset(batch, p.lead[:axes], p.strides[:axes]))
         starts = [
             k.let(base + _offset(k.let(row), p.lead[axes:], p.strides[axes:])) for row in rows
         ]
         # One array for each register, since LLVM takes apart a vector of three.
-        places = list(itertools.product(panels, range(0, self._width, size)))
-        sums = [[k.local([size], self._dtype) for _ in places] for _ in rows]
+        places = list(itertools.product(panels, range(0, self.width, size)))
+        sums = [[k.local([size], self.dtype) for _ in places] for _ in rows]
         for vector in itertools.chain(*sums):
             with k.lanes(size) as c:
-                k.store(vector, c, const(0, self._dtype))
+                k.store(vector, c, const(0, self.dtype))
         with k.loop(*steps) as step:
             for start, vectors in zip(starts, sums, strict=True):
                 factor = k.let(self._left[start + step * p.step])
@@ -267,7 +265,7 @@ class _Tiles:
 
         def put(is_first: bool) -> None:
             for number, vector in enumerate(itertools.chain(*sums)):
-                row, column = divmod(number * size, self._width)
+                row, column = divmod(number * size, self.width)
                 with k.lanes(size) as c:
                     place = (first_total + row, column + c)
                     k.store(totals, place, vector[c] if is_first else vector[c] + totals[place])
@@ -279,29 +277,31 @@ class _Tiles:
         with k.else_():
             put(is_first=False)
 
-    def _store(
+    def store(
         self, batch: Expr, panel: Expr, count: Dim, top: Expr, totals: Buffer, first_total: Dim
     ) -> None:
         """Finishes `count` rows of `totals`, and writes them from the row `top` on."""
-        k, width, columns = self._k, self._width, self._p.columns
+        k, width, columns = self.k, self.width, self.described.columns
         first = k.let(panel * width)
 
-        def store(used: Dim) -> None:
+        def write(used: Dim) -> None:
             with k.loop(0, count) as r:
                 for start, size in vector_pieces(used):
                     with k.lanes(size) as c:
                         value = totals[first_total + r, start + c]
-                        if self._bias is not None:
-                            value += self._bias[first + start + c]
+                        if self.bias is not None:
+                            value += self.bias[first + start + c]
                         value = (
-                            ACTIVATIONS[self._p.activation](value) if self._p.activation else value
+                            ACTIVATIONS[self.described.activation](value)
+                            if self.described.activation
+                            else value
                         )
                         k.store(self._out, [batch, top + r, first + start + c], value)
 
         known = static(columns)
         if known is not None and (known < width or known % width == 0):
-            return store(min(known, width))
+            return write(min(known, width))
         with k.if_(first + width <= columns):
-            store(width)
+            write(width)
         with k.else_():
-            store(columns - first if known is None else known % width)
+            write(columns - first if known is None else known % width)

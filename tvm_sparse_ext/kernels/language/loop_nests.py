@@ -41,7 +41,7 @@ from .stage_reader import Stage, combiner_of, read_stages
 from .vector_math import VECTOR_FORMS, to_bfloat16
 
 _TILE, _MANY_CALLS = 256, 8
-_VECTOR_ROWS = range(8, 65)
+_VECTOR_ROWS, _SHORTEST_VECTOR = range(3, 65), 8
 _CANCELLING = (tirx.Sub, tirx.EQ, tirx.LE, tirx.GE)
 
 
@@ -170,6 +170,8 @@ class _Writer:
             return once(read, lambda: stored) if selects and not guarded else stored
 
         def call(made: Expr) -> Expr:
+            if is_rounded_product(made) and isinstance(self.k, Cpu):
+                return once(made, lambda: made)  # TVM cannot vectorise a statement that has it
             form = VECTOR_FORMS.get(made.op.name.rpartition(".")[2])
             if form is None or dtype_of(made) != "float32":
                 return made
@@ -200,14 +202,13 @@ class _Writer:
         width = static(stage.output.shape[-1]) if stage.axes else None
         if not self._has_vectors(stage) or width not in _VECTOR_ROWS:
             return []
+        if width < _SHORTEST_VECTOR:  # LLVM widens this one
+            return [(0, _Lane(symbol("lane"), width))]
         return [(start, _Lane(symbol("lane"), int(size))) for start, size in vector_pieces(width)]
 
     def _map(self, stage: Stage) -> None:
-        output, shape, pieces = (
-            self.storage[stage.output],
-            stage.output.shape,
-            self._row_pieces(stage),
-        )
+        output, shape = self.storage[stage.output], stage.output.shape
+        pieces = self._row_pieces(stage)
 
         def element(*index: Expr) -> None:
             self.k.store(output, index, self._evaluate(stage, index))
@@ -227,7 +228,7 @@ class _Writer:
         cost = product(stage.steps.values()) * self._cost(stage)
         last_step, length = list(stage.steps.items())[-1]
         along_rows = self._is_contiguous(stage, last_step)
-        is_long = (static(length) or LANES) >= _VECTOR_ROWS.start
+        is_long = (static(length) or LANES) >= _SHORTEST_VECTOR // 2
         if along_rows and is_long and self._has_vectors(stage) and combiner_of(stage):
             k.map(shape, functools.partial(self._reduce_in_lanes, stage), cost)
         elif not along_rows and self._row_pieces(stage):
@@ -267,16 +268,23 @@ class _Writer:
         width = min(LANES, 1 << (static(length) or LANES).bit_length() - 1)
         lane = _Lane(symbol("lane"), width)
         totals, rest = self._accumulator(stage, lane), k.cell(stage.initial)
+        # What is left of a single static row goes into the partial results as those narrow.
+        left = 0 if outer or static(length) is None else int(length) % width
         with self._loops(outer) as steps:
             with k.loop(0, length // width) as group:
                 self._accumulate(stage, totals, [*index, *steps, group * width + lane.index], lane)
-            with k.loop(length // width * width, length) as step:
-                rest.set(self._evaluate(stage, [*index, *steps, step], rest.get()))
+            with k.loop(length // width * width, length - left + left % 2) as step:
+                last = step + left - left % 2
+                rest.set(self._evaluate(stage, [*index, *steps, last], rest.get()))
+        done = length // width * width
         while lane.width > 1:
             lane = _Lane(lane.index, lane.width // 2)
             totals = self._keep(
                 combine(totals[lane.index], totals[lane.index + lane.width]), lane
             ).source
+            if lane.width > 1 and left & lane.width:
+                self._accumulate(stage, totals, [*index, done + lane.index], lane)
+                done += lane.width
         k.store(self.storage[stage.output], index, combine(rest.get(), self._keep(totals[0], None)))
 
     def _reduce_rows(self, stage: Stage, *outer: Expr) -> None:

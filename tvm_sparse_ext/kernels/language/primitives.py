@@ -142,9 +142,15 @@ class Primitives(Builder, ABC):
         """A uint64 expression whose arithmetic may wrap, kept from TVM's simplifier."""
         return self.cell(value).get()
 
+    def mixed(self, word: Expr) -> Expr:
+        """A uint64 whose high bits depend on all those of another. No two words give the same."""
+        folded = word ^ word >> const(32, "uint64")
+        return self.wrapped(folded * tirx.reinterpret("uint64", const(FIBONACCI)))
+
     def bucket(self, key: Expr, bits: Dim) -> Expr:
         """Spreads int64 keys over `2^bits` places of a hash table."""
-        mixed = self.wrapped(key.astype("uint64") * tirx.reinterpret("uint64", const(FIBONACCI)))
+        # Twice, since one product sends keys that are a Fibonacci number apart to one place.
+        mixed = self.mixed(self.mixed(key.astype("uint64")))
         return self.let((mixed >> as_expr(64 - bits).astype("uint64")).astype("int64"))
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:

@@ -12,26 +12,42 @@ Keep = Callable[[Expr], Expr]
 """Computes a value that is used several times, and gives what stands for it."""
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a multiple of the first is exact in float32
-_ROUNDER = 1.5 * 2**23 + 254  # a sum with this is whole, and ends in the bits of 254 plus the rest
+_ROUNDER = 1.5 * 2**23 + 127  # a sum with this is whole, and ends in the bits of 127 plus the rest
+# Minimax fits: of exp(r) for |r| up to half of log(2), and of tanh(x) / x in x^2 for |x| up to 9.
+_EXP = [1, 1, 0.499999934, 0.166665203, 0.0416683918, 0.00836875607, 0.00138145176]
+_TANH_TOP = [1, 0.133839803, 0.00349899616, 2.06612641e-05, 1.34198244e-08]
+_TANH_BOTTOM = [1, 0.467173018, 0.0258902067, 0.000329103852, 7.80473031e-07]
 
 
 def _in_place(value: Expr) -> Expr:
     return value
 
 
-def exp(x: Expr, keep: Keep = _in_place) -> Expr:
-    """Within 2 ulp."""
-    low, high = like(-104, x), like(89, x)
-    bounded = keep(select(x < low, low, select(x > high, high, x)))
+def _within(x: Expr, low: float, high: float, keep: Keep) -> Expr:
+    """NaN stays NaN. Each choice is one instruction."""
+    capped = keep(select(like(high, x) < x, like(high, x), x))
+    return keep(select(capped < like(low, x), like(low, x), capped))
+
+
+def _split_exp(x: Expr, highest: float, keep: Keep) -> tuple[Expr, Expr]:
+    """The exponential as a number near 1, and a power of two that has had the rounder added."""
+    bounded = _within(x, -88, highest, keep)
     rounded = keep(bounded * math.log2(math.e) + like(_ROUNDER, x))
-    exponents = tirx.reinterpret("int32", rounded) & 0x1FF
-    power = (exponents - 254).astype("float32")  # TVM would cancel a subtraction of the rounder
-    rest = keep(bounded - power * _LN2_HIGH - power * _LN2_LOW)
-    series = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    # In two factors, since 2^power alone overflows or underflows before the result does.
-    for exponent in (exponents >> 1, exponents - (exponents >> 1)):
-        series = series * tirx.reinterpret("float32", exponent << 23)
-    return series
+    power = tirx.abs(rounded) - like(_ROUNDER, x)  # or else TVM would cancel the rounder
+    return polynomial(keep(bounded - power * _LN2_HIGH - power * _LN2_LOW), _EXP), rounded
+
+
+def _two_to(rounded: Expr) -> Expr:
+    """For a power up to 127. That of -127 is zero."""
+    return tirx.reinterpret("float32", tirx.reinterpret("int32", rounded) << 23)
+
+
+def exp(x: Expr, keep: Keep = _in_place) -> Expr:
+    """Within 2 ulp, and zero where it would be denormal."""
+    series, rounded = _split_exp(x, 89, keep)
+    # 2^128 alone overflows before the result does, so that is 2^127 times 2.
+    capped = tirx.min(rounded, like(_ROUNDER + 127, x))
+    return series * _two_to(capped) * (tirx.abs(rounded) - capped + like(1, x))
 
 
 def log(x: Expr, keep: Keep = _in_place) -> Expr:
@@ -49,15 +65,15 @@ def log(x: Expr, keep: Keep = _in_place) -> Expr:
 
 
 def sigmoid(x: Expr, keep: Keep = _in_place) -> Expr:
-    return like(1, x) / (like(1, x) + exp(-x, keep))
+    series, rounded = _split_exp(keep(-x), 88, keep)  # beyond which the result is denormal
+    return like(1, x) / (series * _two_to(rounded) + like(1, x))
 
 
 def tanh(x: Expr, keep: Keep = _in_place) -> Expr:
-    size = tirx.abs(x)
-    far = keep(like(1, x) - like(2, x) / (exp(size * like(2, x), keep) + like(1, x)))
-    # Near zero that difference cancels.
-    near = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
-    return select(size < like(0.35, x), near, select(x < like(0, x), -far, far))
+    bounded = _within(x, -9, 9, keep)
+    square = keep(bounded * bounded)
+    ratio = bounded * polynomial(square, _TANH_TOP) / polynomial(square, _TANH_BOTTOM)
+    return _within(keep(ratio), -1, 1, keep)
 
 
 def to_bfloat16(x: Expr) -> Expr:

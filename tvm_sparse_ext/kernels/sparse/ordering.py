@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import tvm
 from tvm import te, tirx
 
 from ...ir.scalars import (
@@ -13,9 +12,7 @@ from ...ir.scalars import (
     any_of,
     as_index,
     const,
-    dtype_of,
     equal,
-    is_float,
     maximum,
     minimum,
     negate,
@@ -26,6 +23,7 @@ from ...ir.scalars import (
 from ..language.primitives import Primitives
 from ..language.scalar import is_nan, widen
 from ..language.stage import injective, opaque
+from .top_k import ordered_bits
 
 _SEARCH_GROUP = 32
 _SIGN_BIT = -(2**63)
@@ -151,55 +149,18 @@ def search_sorted(bounds: te.Tensor, values: te.Tensor, right: bool) -> te.Tenso
     return opaque("search_sorted", [bounds, values], [(values.shape, "int64")], body)[0]
 
 
-def _ordered_bits(value: Expr) -> Expr:
-    """An int64 that sorts as the value does."""
-    if not is_float(dtype_of(value)):
-        return as_index(value) ^ const(_SIGN_BIT if dtype_of(value) == "uint64" else 0)
-    value = widen(value)
-    width = tvm.DataType(dtype_of(value)).bits
-    bits = as_index(tirx.reinterpret(f"int{width}", value))
-    return select(bits < 0, -(bits & const(2 ** (width - 1) - 1)), bits)
-
-
 def descending_keys(data: te.Tensor) -> te.Tensor:
     """Keys that make `sort_order` sort each row of a matrix from its largest element down."""
     length = maximum(data.shape[1], 1)
 
     def key(i: Expr, column: Expr) -> Expr:
         return select(
-            equal(column, 0), i // length, ~_ordered_bits(data[i // length, i % length].asobject())
+            equal(column, 0),
+            i // length,
+            ~as_index(ordered_bits(data[i // length, i % length].asobject())),
         )
 
     return injective("descending_keys", [product(data.shape), 2], key)
-
-
-def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
-    """The columns of the `count` largest elements of each row, earlier ones first among equals.
-    It suits a small, static count, since most elements then fail one comparison."""
-    rows, length = data.shape
-
-    def body(k: Primitives, data: Buffer, out: Buffer) -> None:
-        def rank_row(row: Expr) -> None:
-            # The keys of the winners so far, after one that nothing beats.
-            best, last = k.local([int(count) + 1], "int64"), int(count)
-            with k.loop(0, last + 1) as slot:
-                k.store(best, slot, 2**63 - 1)
-            with k.loop(0, length) as column:
-                own = k.let(_ordered_bits(data[row, column]))
-                place = k.cell(minimum(column + 1, last))
-                with k.if_(any_of(column < last, own > k.let(best[last]))):
-                    with k.while_(best[place.peek() - 1] < own):
-                        here = place.get()
-                        k.store(best, here, best[here - 1])
-                        k.store(out, [row, here - 1], out[row, here - 2])
-                        place.set(here - 1)
-                    k.store(best, place.get(), own)
-                    k.store(out, [row, place.get() - 1], column)
-
-        with k.if_(count > 0):
-            k.map([rows], rank_row, cost=4 * length)
-
-    return opaque("top_positions", [data], [([rows, count], "int64")], body)[0]
 
 
 def remainders(positions: te.Tensor, length: Dim) -> te.Tensor:

@@ -1,5 +1,6 @@
 """Reads strings inside kernels. Each is an int64 span of a vector of bytes."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tvm import tirx
@@ -57,15 +58,29 @@ def read_word(data: Buffer, position: Expr, size: int) -> Expr:
     return word
 
 
+def for_each_word(k: Builder, length: Expr, visit: Callable[[Expr], None]) -> None:
+    """Visits offsets of words that cover a string of 8 bytes or more, and may overlap. They come
+    four at a time, so that most strings take one round and the branch is predicted."""
+    offset = k.cell(0)
+    # Not a counted loop, which LLVM would prepare for long strings.
+    with k.while_(offset.peek() < length):
+        for step in range(0, 32, 8):
+            visit(k.let(minimum(offset.get() + step, length - 8)))
+        offset.add(32)
+
+
 def are_equal(k: Builder, left: String, right: String) -> Expr:
     same_length, length = k.let(equal(left.length, right.length)), left.length
     difference, offset = k.cell(const(0, "uint64")), k.cell(0)
-    for size, applies in ((1, length < 8), (8, length >= 8)):
-        # Not a counted loop, which LLVM would prepare for long strings.
-        with k.if_(all_of(same_length, applies)), k.while_(offset.peek() < length):
-            at = k.let(minimum(offset.get(), length - size))
-            difference.set(difference.get() | left.word(at, size) ^ right.word(at, size))
-            offset.set(select(equal(difference.get(), const(0, "uint64")), at + size, length))
+
+    def compare(at: Expr, size: int = 8) -> None:
+        difference.set(difference.get() | left.word(at, size) ^ right.word(at, size))
+
+    with k.if_(all_of(same_length, length < 8)), k.while_(offset.peek() < length):
+        compare(offset.get(), 1)
+        offset.add(1)
+    with k.if_(all_of(same_length, length >= 8)):
+        for_each_word(k, length, compare)
     return k.let(all_of(same_length, equal(difference.get(), const(0, "uint64"))))
 
 

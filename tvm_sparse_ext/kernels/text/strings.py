@@ -10,6 +10,7 @@ from ...ir.scalars import (
     Dim,
     Expr,
     any_of,
+    as_expr,
     const,
     equal,
     maximum,
@@ -21,7 +22,7 @@ from ...ir.scalars import (
 from ...ir.spans import MOST_BYTES
 from ...ir.workarounds import signed
 from ..language.primitives import Primitives
-from ..language.stage import opaque
+from ..language.stage import injective, opaque
 from .farmhash import Hasher
 from .spans import String, are_equal, span, span_length
 from .stages import advance
@@ -85,7 +86,7 @@ def join_strings(data: te.Tensor, spans: te.Tensor, ends: te.Tensor, size: Dim) 
 
 
 def equal_strings(
-    data: te.Tensor, spans: te.Tensor, other_data: te.Tensor, other_spans: te.Tensor
+    data: te.Tensor, other_data: te.Tensor, spans: te.Tensor, other_spans: te.Tensor
 ) -> te.Tensor:
     def body(k: Primitives, a: Buffer, x: Buffer, b: Buffer, y: Buffer, out: Buffer) -> None:
         x, y = k.flat(x), k.flat(y)
@@ -100,18 +101,21 @@ def in_buckets(hashed: Expr, buckets: int) -> Expr:
     return signed(tirx.truncmod(hashed, const(buckets).astype("uint64")) if buckets else hashed)
 
 
-def fingerprint(
-    data: te.Tensor, spans: te.Tensor, buckets: int = 0, cost: int = HASH_COST
-) -> te.Tensor:
+def fingerprint(data: te.Tensor, spans: te.Tensor) -> te.Tensor:
     def body(k: Primitives, data: Buffer, spans: Buffer, out: Buffer) -> None:
         flat, hasher = k.flat(spans), Hasher(k)
-
-        def value(i: Expr) -> Expr:
-            return in_buckets(hasher.fingerprint(String.at(k, data, flat[i])), buckets)
-
-        _each(k, out, value, cost)
+        _each(k, out, lambda i: signed(hasher.fingerprint(String.at(k, data, flat[i]))), HASH_COST)
 
     return opaque("fingerprint", [data, spans], [(spans.shape, "int64")], body)[0]
+
+
+def modulo(hashes: te.Tensor, buckets: int) -> te.Tensor:
+    """The bucket of each hash, whose bits are those of a uint64."""
+    return injective(
+        "modulo",
+        hashes.shape,
+        lambda *i: in_buckets(tirx.reinterpret("uint64", as_expr(hashes(*i))), buckets),
+    )
 
 
 def as_string(numbers: te.Tensor) -> list[te.Tensor]:

@@ -1,0 +1,190 @@
+"""The largest elements of each row, earlier ones first among equals.
+
+Each row has a heap of its winners so far. Nearly all elements fall short of the worst of those, and
+that is found out a vector at a time.
+"""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import te, tirx
+
+from ...ir.scalars import (
+    Buffer,
+    Dim,
+    Expr,
+    const,
+    dtype_of,
+    equal,
+    is_float,
+    minimum,
+    select,
+    static,
+)
+from ...ir.targets import on_gpu
+from ...ir.workarounds import same_bits
+from ..language.primitives import Primitives
+from ..language.scalar import like, widen
+from ..language.stage import opaque
+
+_SIEVE = 16  # the elements that are tested together
+_GROUPS = 32
+_NOBODY = 2**62  # the column of a place in a heap that no element has taken yet
+
+
+def ordered_bits(value: Expr) -> Expr:
+    """An int32, or if need be an int64, that sorts as the value does."""
+    dtype = dtype_of(value)
+    if not is_float(dtype):
+        if dtype in ("uint32", "uint64"):
+            return same_bits(value, dtype[1:]) ^ tirx.min_value(dtype[1:])
+        return value.astype("int64" if dtype == "int64" else "int32")
+    value = widen(value)
+    bits = tirx.reinterpret(f"int{tvm.DataType(dtype_of(value)).bits}", value)
+    signs = bits >> like(tvm.DataType(dtype_of(bits)).bits - 1, bits)
+    return ((bits & tirx.max_value(dtype_of(bits))) ^ signs) - signs
+
+
+def float_of(key: Expr) -> Expr:
+    """Undoes `ordered_bits`, but for the sign of zero."""
+    dtype = dtype_of(key)
+    bits = select(key < 0, -key | tirx.min_value(dtype), key)
+    return tirx.reinterpret(dtype.replace("int", "float"), bits)
+
+
+def key_dtype(dtype: str) -> str:
+    return "int64" if dtype in ("int64", "uint64", "float64") else "int32"
+
+
+class Winners:
+    """A heap of `count` keys and their columns, from `start` on in two vectors. The worst is on
+    top."""
+
+    def __init__(
+        self, k: Primitives, keys: Buffer, columns: Buffer, start: Dim, count: Dim
+    ) -> None:
+        self._k, self._keys, self._columns = k, keys, columns
+        self._start, self._count = k.let(start), count
+
+    def clear(self, floor: Expr | None = None) -> None:
+        """At least `count` of the keys to come must reach the `floor`."""
+        floor = tirx.min_value(str(self._keys.dtype)) if floor is None else floor
+        with self._k.loop(0, self._count) as place:
+            self._put(place, (floor, const(_NOBODY)))
+
+    def entry(self, place: Dim) -> tuple[Expr, Expr]:
+        at = self._start + place
+        return self._k.let(self._keys[at]), self._k.let(self._columns[at])
+
+    def _put(self, place: Dim, entry: tuple[Expr, Expr]) -> None:
+        self._k.store(self._keys, self._start + place, entry[0])
+        self._k.store(self._columns, self._start + place, entry[1])
+
+    def _is_worse(self, left: tuple[Expr, Expr], right: tuple[Expr, Expr]) -> Expr:
+        return self._k.let((left[0] < right[0]) | (equal(left[0], right[0]) & (left[1] > right[1])))
+
+    def _replace_top(self, entry: tuple[Expr, Expr], size: Dim) -> None:
+        k = self._k
+        hole, sinks = k.cell(0), k.cell(size > 1)
+        with k.while_(sinks.peek()):
+            left = k.let(2 * hole.get() + 1)
+            right = k.let(minimum(left + 1, size - 1))
+            child = k.let(select(self._is_worse(self.entry(right), self.entry(left)), right, left))
+            below = self.entry(child)
+            sinks.set(self._is_worse(below, entry))
+            with k.if_(sinks.get()):
+                self._put(hole.get(), below)
+                hole.set(child)
+                sinks.set(2 * child + 1 < size)
+        self._put(hole.get(), entry)
+
+    def offer(self, key: Expr, column: Expr) -> None:
+        entry = self._k.let(key), self._k.let(column)
+        with self._k.if_(self._is_worse(self.entry(0), entry)):
+            self._replace_top(entry, self._count)
+
+    def offer_run(self, key: Callable[[Expr], Expr], first: Expr, size: int, used: Dim) -> None:
+        """Offers `used` columns from `first` on. The keys of `size` of them may be read."""
+        k = self._k
+        if on_gpu():
+            with k.loop(0, used) as i:
+                self.offer(key(i), first + i)
+            return
+        worst, flags = self.entry(0)[0], k.local([size], "int32")
+        with k.lanes(size) as i:
+            k.store(
+                flags,
+                i,
+                select(key(i) >= worst, const(1, "int32") << i.astype("int32"), const(0, "int32")),
+            )
+        mask = k.cell(const(0, "int32"))
+        for i in range(size):
+            mask.set(mask.peek() | flags[i])
+        with k.while_(mask.peek() > 0):
+            # The lowest bit that is set.
+            i = k.let(31 - tirx.clz(mask.get() & -mask.get()).astype("int64"))
+            mask.set(mask.get() & (mask.get() - 1))
+            with k.if_(i < used):
+                self.offer(key(i), first + i)
+
+    def sort(self) -> None:
+        """Puts the best first."""
+        with self._k.loop(1, self._count) as done:
+            size = self._k.let(self._count - done)
+            last = self.entry(size)
+            self._put(size, self.entry(0))
+            self._replace_top(last, size)
+
+
+def _floor(k: Primitives, key: Callable[[Expr], Expr], length: Dim, count: int, dtype: str) -> Expr:
+    """A key that `count` elements reach, and not many more: that of so many of the largest in each
+    of some groups. It spares the heap the early winners, whose branches cannot be predicted."""
+    lowest = tirx.min_value(dtype)
+    largest, ranks = k.local([_GROUPS], dtype), k.local([_GROUPS], dtype)
+    with k.lanes(_GROUPS) as i:
+        k.store(largest, i, lowest)
+    with k.lanes(_GROUPS) as i:
+        k.store(ranks, i, 0)
+    with k.loop(0, length // _GROUPS) as row, k.lanes(_GROUPS) as i:
+        k.store(largest, i, tirx.max(largest[i], key(row * _GROUPS + i)))
+    with k.loop(0, _GROUPS) as other:
+        own = k.let(largest[other])
+        with k.lanes(_GROUPS) as i:
+            k.store(ranks, i, ranks[i] + (own >= largest[i]).astype(dtype))
+    floor = k.cell(lowest)
+    with k.loop(0, _GROUPS) as i:
+        floor.set(
+            tirx.max(floor.peek(), select(k.let(ranks[i]) >= count, k.let(largest[i]), lowest))
+        )
+    return floor.get()
+
+
+def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
+    """The columns of the `count` largest elements of each row."""
+    (rows, length), dtype = data.shape, key_dtype(str(data.dtype))
+    has_floor = (
+        (static(count) or _GROUPS) <= _GROUPS * 3 // 4
+        and (static(length) or _GROUPS) >= _GROUPS
+        and not on_gpu()
+    )
+
+    def body(k: Primitives, data: Buffer, out: Buffer) -> None:
+        keys, columns = k.scratch([rows * count], dtype), k.flat(out)
+
+        def rank(row: Expr) -> None:
+            def key(column: Expr) -> Expr:
+                return ordered_bits(data[row, column])
+
+            winners, whole = Winners(k, keys, columns, row * count, count), length // _SIEVE
+            winners.clear(_floor(k, key, length, int(count), dtype) if has_floor else None)
+            with k.loop(0, whole) as run:
+                first = k.let(run * _SIEVE)
+                winners.offer_run(lambda i: key(first + i), first, _SIEVE, _SIEVE)
+            with k.loop(whole * _SIEVE, length) as column:
+                winners.offer(key(column), column)
+            winners.sort()
+
+        with k.if_(count > 0):
+            k.map([rows], rank, cost=length // 2 + 100 * count)
+
+    return opaque("top_positions", [data], [([rows, count], "int64")], body)[0]
