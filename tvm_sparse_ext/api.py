@@ -15,12 +15,14 @@ from .limits import DEFAULT_MEMORY_LIMIT
 from .runtime.loading import model_of
 from .runtime.model import Model
 from .runtime.signature import ATTRIBUTE, Signature
+from .transform.narrow_tables import check_table_kind
 
 
 def compile(
     source: Any,
     target: Any = "llvm",
     *,
+    tables: str = "float32",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     threads: int | None = None,
     progress: Callable[[str], None] = lambda stage: None,
@@ -31,14 +33,17 @@ def compile(
 
     `"llvm"` is this machine's CPU with its vector instructions, and `"cuda"` its GPU. A GPU
     architecture such as `"sm_90"`, or a full TVM target, cross-compiles.
+    `tables` of `"float16"` or `"int8"` stores embedding tables so, which loses precision.
     The model refuses inputs that need a tensor of more than `memory_limit` bytes.
     `threads` is as for `load`. `progress` is called with the name of each stage, and `show` with
     that of each phase and the module after it. Other options go to the importer.
     """
     resolved = targets.resolve(target)
+    check_table_kind(tables)
     progress("importing")
     mod = import_model(source, **importer_options)
-    return model_of(build(mod, signature_of(mod), resolved, memory_limit, progress, show), threads)
+    artefact = build(mod, signature_of(mod), resolved, memory_limit, progress, show, tables)
+    return model_of(artefact, threads)
 
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:

@@ -39,12 +39,13 @@ def build(
     memory_limit: int,
     progress: Callable[[str], None],
     show: Show | None = None,
+    tables: str = "float32",
 ) -> Artefact:
     """One native program where that can be had, and else a library for TVM's VM."""
     show = show or _show_nothing
     show("imported", mod)
     progress("optimising")
-    show("optimized", optimized := pipeline.optimize(target)(mod))
+    show("optimized", optimized := pipeline.optimize(target, tables)(mod))
     progress("writing kernels")
     with suppress(NeedsTheVm):
         program, weights = lower_to_program(optimized, signature, target, memory_limit, show)

@@ -30,19 +30,13 @@ def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transfo
     return tvm.transform.module_pass(transform, opt_level=0, name=f"{phase.info.name}_for_target")
 
 
-def _simplifying_passes() -> list[tvm.transform.Pass]:
-    return [transform.MergeShards(), transform.SimplifySparse(), transform.FoldConstants()]
-
-
-def simplify(target: Target | None = None) -> tvm.transform.Pass:
-    """The passes that bring lookups into the form that `FuseLookups` knows."""
-    return _for_target(target, in_one_block(_simplifying_passes(), "tvm_sparse.simplify"))
-
-
-def optimize(target: Target | None = None) -> tvm.transform.Pass:
+def optimize(target: Target | None = None, tables: str = "float32") -> tvm.transform.Pass:
     """The passes on operators. Constants are still part of the module after these."""
     passes = [
-        *_simplifying_passes(),
+        transform.MergeShards(),
+        transform.FindNarrowTables(),
+        transform.SimplifySparse(),
+        transform.FoldConstants(),
         transform.FuseOneHot(),
         transform.FuseLookups(),
         transform.GroupLookups(),
@@ -51,6 +45,7 @@ def optimize(target: Target | None = None) -> tvm.transform.Pass:
         transform.StackColumns(),
         transform.SimplifyDense(),
         transform.JoinColumns(),
+        transform.NarrowTables(tables),
         transform.HoistProjections(),
         transform.ViewRows(),
         transform.PackMatmuls(),

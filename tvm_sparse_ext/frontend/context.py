@@ -61,6 +61,8 @@ class Context:
         self._named_sizes: list[tuple[Expr, Expr]] = []
         self._shared: dict[Hashable, Any] = {}
         self._int32_values: dict[Expr, str] = {}
+        #: For a size that others have been broadcast to, those.
+        self._broadcast_from: dict[Hashable, frozenset[Hashable]] = {}
         self._undo: list[tuple[Value, Expr | None, np.ndarray | None]] = []
 
     @contextmanager
@@ -69,7 +71,7 @@ class Context:
         outside, self._undo, self.tokens = dict(vars(self)), [], []
         self._analyzer, self._int32_values = self._analyzer.clone(), {}
         self.is_conditional = True
-        for name in ("_sizes", "_existing_shapes", "_named_sizes", "_shared"):
+        for name in ("_sizes", "_existing_shapes", "_named_sizes", "_shared", "_broadcast_from"):
             setattr(self, name, getattr(self, name).copy())
         try:
             yield
@@ -329,12 +331,25 @@ class Context:
                 held = common[axis]
                 if static(size) == 1 or self.same(size, held):
                     continue
+                sources = [self._sources_of(x) for x in (held, size)]
+                if sources[0] >= sources[1] or sources[1] >= sources[0]:  # it has been checked
+                    common[axis] = held if sources[0] >= sources[1] else size
+                    continue
                 self.require(any_of(equal(size, held), equal(size, 1), equal(held, 1)), message)
                 if static(held) == 1 or static(size) is not None:
                     common[axis] = size
                 elif static(held) is None:
                     common[axis] = self.name_size(select(equal(held, 1), size, held))
+                    if _signature([common[axis]]) not in sources[0] | sources[1]:
+                        self._broadcast_from.setdefault(
+                            _signature([common[axis]]), sources[0] | sources[1]
+                        )
         return common
+
+    def _sources_of(self, size: Dim) -> frozenset[Hashable]:
+        """Only symbols and numbers have a signature that lasts."""
+        key = _signature([size]) if isinstance(size, int | tirx.Var) else object()
+        return self._broadcast_from.get(key, frozenset([key]))
 
     def stretch(self, value: Value, shape: Sequence[Dim]) -> Value:
         """Broadcasts the axes whose size may be 1 at run time, which Relax leaves undecided."""

@@ -42,6 +42,7 @@ from .graph import (
 )
 from .interface import input_value, parameters_of, specs_of
 from .library.control_flow import Body
+from .narrow_tables import widen_after_gathering
 from .pruning import drop_unread
 from .registry import CONVERTERS
 from .squeezes import track_squeezes
@@ -59,6 +60,7 @@ def to_relax(
         raise InvalidModelError(f"step_limit must be a whole number from 0 to {MOST_STEPS}")
     apply_shapes(graph, shapes or {})
     drop_unread(graph)
+    widen_after_gathering(graph)
     bb = relax.BlockBuilder()
     _write_main(Context(bb, step_limit), graph)
     return without_unused_functions(bb.get())  # a loop's body may have been tried twice

@@ -7,9 +7,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from .large_arrays import ALIGNMENT, is_too_large, new_array
 from .scalars import Dim, Expr, as_expr, plain, static, symbol
 
-_ALIGNMENT = 64  # what stock kernels assume
 _LARGE_BYTES = 1 << 22
 _TOO_LARGE_TO_COPY = 1 << 30
 
@@ -37,14 +37,11 @@ def shape_of(value: Expr) -> list[Dim]:
 def constant(array: np.ndarray) -> Expr:
     if array.nbytes < _LARGE_BYTES or array.dtype.isbuiltin != 1:
         return relax.const(tvm.runtime.tensor(np.require(array, requirements="C")))
-    in_place = array.flags.carray and not array.ctypes.data % _ALIGNMENT
-    if in_place and array.nbytes >= _TOO_LARGE_TO_COPY:
-        return relax.const(tvm.runtime.from_dlpack(array))
-    # NumPy asks for huge pages and TVM does not, which matters to lookups in a large table.
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    aligned = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-    aligned[...] = array
-    return relax.const(tvm.runtime.from_dlpack(aligned))
+    in_place = array.flags.carray and not array.ctypes.data % ALIGNMENT
+    if not in_place or not (array.nbytes >= _TOO_LARGE_TO_COPY or is_too_large(array.nbytes)):
+        array, given = new_array(array.shape, array.dtype), array
+        array[...] = given
+    return relax.const(tvm.runtime.from_dlpack(array))
 
 
 def is_constant(value: Expr) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import relax
 
-from . import columns, rows, text  # noqa: F401  (the first two are for passes alone)
+from . import columns, rows, tables, text  # noqa: F401  (all but the last are for passes alone)
 from .checks import after, check_all, check_sizes
 from .decoding import combine_sets, ctc_beam_search, ctc_greedy
 from .definition import emit

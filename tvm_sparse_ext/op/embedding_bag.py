@@ -10,8 +10,10 @@ from tvm import relax, te
 
 from ..ir.scalars import Dim, Expr, dtype_of, plain, product, static
 from ..ir.values import attributes_of, shape_of, tensor_type
+from ..kernels.dense.tables import NARROW_DTYPES
 from ..kernels.sparse import embedding_bag as kernels
 from ..kernels.sparse.embedding_bag import Lookup, Pooling
+from ..kernels.sparse.embedding_bag.columns import result_of
 from .definition import Operator
 from .kernel_calls import call_kernel
 from .operands import INDEX_DTYPES, expect, tensor_shape
@@ -89,27 +91,29 @@ def bags_of(call: relax.Call) -> list[Bags]:
     return _decode(call.args, attributes_of(call)["layout"])
 
 
-def _width(column: Any) -> int:
-    if isinstance(column, Lookup):
-        rows, width = tensor_shape(column.table, "a table", [2], TABLE_DTYPES)
+def _result(column: Any) -> tuple[str, int]:
+    """The dtype and the width of a column."""
+    is_lookup = isinstance(column, Lookup)
+    if is_lookup:
+        dtypes = NARROW_DTYPES if column.pooling.widens else TABLE_DTYPES
+        rows, width = tensor_shape(column.table, "a table", [2], dtypes)
         tensor_shape(column.ids, "ids", [1, 2], INDEX_DTYPES)
         expect(static(rows) != 0, "a table must not be empty")
     else:
         width = product(shape_of(column)[1:])
     expect((static(width) or 0) > 0, "each width must be static and not zero")
-    return int(width)
-
-
-def _shape(bags: Bags) -> list[Dim]:
-    return [bags.count, sum(map(_width, bags.columns))]
+    if is_lookup:
+        return result_of(column, dtype_of(column.table), int(width))
+    return dtype_of(column), int(width)
 
 
 @EMBEDDING_BAGS.relation
 def _relation(*operands: Expr, layout: str) -> list[Any]:
-    return [
-        tensor_type(_shape(bags), dtype_of(getattr(bags.columns[0], "table", bags.columns[0])))
-        for bags in _decode(operands, layout)
-    ]
+    types = []
+    for bags in _decode(operands, layout):
+        dtypes, widths = zip(*map(_result, bags.columns), strict=True)
+        types.append(tensor_type([bags.count, sum(widths)], dtypes[0]))
+    return types
 
 
 @EMBEDDING_BAGS.legalization

@@ -25,7 +25,7 @@ from ..runtime.loading import load
 from ..runtime.model import Model
 from ..runtime.signature import Signature
 from . import timing
-from .comparison import QUANTIZED_NOTE, compare
+from .comparison import QUANTIZED_NOTE, compare, describe_error
 
 # Whatever only compiling needs is imported in the command that uses it.
 
@@ -111,6 +111,12 @@ def _parser() -> argparse.ArgumentParser:
                 default=[],
                 metavar="MODULE",
                 help="first import this module, which adds converters or operators",
+            )
+            sub.add_argument(
+                "--tables",
+                choices=["float32", "float16", "int8"],
+                default="float32",
+                help="store embedding tables narrower, which loses precision",
             )
             sub.add_argument("--signature", help="which signature to compile")
             sub.add_argument("--tags", help="which graph of a SavedModel, such as serve,gpu")
@@ -200,7 +206,9 @@ def _build(options: argparse.Namespace, **settings: Any) -> tuple[Any, Model]:
         from ..api import compile
 
         mod = _import(options)
-        return mod, compile(mod, options.target, progress=progress, **settings)
+        return mod, compile(
+            mod, options.target, tables=options.tables, progress=progress, **settings
+        )
 
 
 def _arrays(path: Path, signature: Signature) -> dict[str, np.ndarray]:
@@ -241,7 +249,7 @@ def _inspect(options: argparse.Namespace) -> None:
         from . import inspection
 
         mod = _import(options)
-        kernels = inspection.describe_kernels(mod, targets.resolve(options.target))
+        kernels = inspection.describe_kernels(mod, targets.resolve(options.target), options.tables)
     _print_sections({**_signature_sections(api.signature_of(mod)), **kernels})
 
 
@@ -309,11 +317,27 @@ def _agrees(path: Path, ours: dict[str, np.ndarray], theirs: dict[str, np.ndarra
     return all(matches for matches, _ in verdicts.values())
 
 
+def _verified(options: argparse.Namespace) -> tuple[Any, Model, Any, dict[str, np.ndarray]] | None:
+    """The module, the model, TensorFlow's and the inputs, if the two agree. Narrow tables cannot,
+    so then the model must agree without them, and what they cost is printed."""
+    from ..api import compile
+
+    mod, model = _build(options)
+    arrays, reference = _arrays(options.inputs, model.signature), _reference(options, model)
+    exact = model if options.tables == "float32" else compile(mod, options.target)
+    if not _agrees(options.model, exact(arrays), expected := reference(arrays)):
+        return None
+    if exact is not model:
+        for name, output in model(arrays).items():
+            print(
+                f"{name!r} with {options.tables} tables: {describe_error(output, expected[name])}"
+            )
+    return mod, model, reference, arrays
+
+
 def _verify(options: argparse.Namespace) -> int:
     """Compile a model and compare it with TensorFlow, which runs the model."""
-    _, model = _build(options)
-    arrays = _arrays(options.inputs, model.signature)
-    return 0 if _agrees(options.model, model(arrays), _reference(options, model)(arrays)) else 1
+    return 0 if _verified(options) else 1
 
 
 def _bench(options: argparse.Namespace) -> int:
@@ -321,10 +345,9 @@ def _bench(options: argparse.Namespace) -> int:
     from ..backend import targets
     from . import inspection
 
-    mod, model = _build(options)
-    arrays, reference = _arrays(options.inputs, model.signature), _reference(options, model)
-    if not _agrees(options.model, model(arrays), reference(arrays)):
+    if (verified := _verified(options)) is None:
         return 1
+    mod, model, reference, arrays = verified
     times = timing.time_engines({"tvm-sparse": model, "TensorFlow": reference}, [arrays])
     for engine, seconds in times.items():
         print(f"{engine:<12}{timing.show(seconds):>12}")

@@ -34,3 +34,16 @@ def compare(
     error = np.abs(ours[finite] - theirs[finite]).max(initial=0)
     allowed = tolerance * np.abs(theirs[finite]).max(initial=0.01)
     return bool(error <= allowed), f"largest error {error:.2g}"
+
+
+def describe_error(actual: np.ndarray, expected: np.ndarray) -> str:
+    """By how much an output differs that is not meant to match."""
+    expected = np.asarray(expected)
+    is_finite = actual.dtype.name in TOLERANCES and np.isfinite(actual).all()
+    if not is_finite or actual.shape != expected.shape or not actual.size:
+        return compare(actual, expected)[1]
+    errors = np.abs(actual.astype("float64") - expected.astype("float64"))
+    largest = np.abs(expected.astype("float64")).max()
+    return (
+        f"largest error {errors.max():.2g}, mean {errors.mean():.2g}, in values up to {largest:.2g}"
+    )

@@ -11,19 +11,24 @@ from tvm.target import Target
 
 from ..api import signature_of
 from ..backend import pipeline
-from ..ir.scalars import dtype_of, static
+from ..ir.bindings import callee_name
+from ..ir.scalars import Expr, dtype_of, static
 from ..ir.values import known_shape, shape_of
+from ..kernels.dense.tables import QUANTIZED, row_width
+from ..op.columns import JOIN_COLUMNS, columns_of
 from ..op.embedding_bag import EMBEDDING_BAGS, Lookup, bags_of
+from ..op.loops import LOOP
+from ..op.rows import MAP_ROWS
 from ..runtime.inputs.arrays import as_arguments
 from ..runtime.vm.tvm_runtime import to_tensor
-from ..transform.fuse_lookups import unfused_lookups
+from ..transform.rewriting import noting_reasons
 from . import timing
 
 _KERNEL_SECONDS = 0.02
 
 
-def _calls(mod: tvm.IRModule) -> list[relax.Call]:
-    values = (binding.value for block in mod["main"].body.blocks for binding in block.bindings)
+def _calls(mod: tvm.IRModule, function: str = "main") -> list[relax.Call]:
+    values = (binding.value for block in mod[function].body.blocks for binding in block.bindings)
     return [value for value in values if isinstance(value, relax.Call)]
 
 
@@ -34,24 +39,52 @@ def _show_type(ty: Any) -> str:
     return f"{ty.dtype.dtype}[{', '.join(sizes)}]"
 
 
-def describe_kernels(mod: tvm.IRModule, target: Target) -> dict[str, list[str]]:
-    """Lines that list the fused lookups, what stayed outside them and why, and the kernels."""
-    simplified = pipeline.simplify(target)(mod)
-    optimized = pipeline.optimize(target)(mod)
-    lowered = pipeline.write_kernels(target)(optimized)
-    calls = [call for call in _calls(optimized) if EMBEDDING_BAGS.matches(call)]
-    columns = [column for call in calls for bags in bags_of(call) for column in bags.columns]
-    kernels = [call for call in _calls(lowered) if call.op == tvm.ir.Op.get("relax.call_tir")]
+def _kernel_lines(mod: tvm.IRModule, function: str, indent: str = "") -> list[str]:
+    """A line for each kernel, with those of loops and of blocks of rows under a line for that."""
+    lines = []
+    for call in _calls(mod, function):
+        if callee_name(call) == "relax.call_tir":
+            lines.append(f"{indent}{call.args[0].name_hint} -> {_show_type(call.ty)}")
+        elif MAP_ROWS.matches(call) or LOOP.matches(call):
+            lines.append(indent + ("in a loop:" if LOOP.matches(call) else "in blocks of rows:"))
+            lines += _kernel_lines(mod, call.args[0].name_hint, indent + "  ")
+    return lines
+
+
+def _table(table: Expr) -> str:
+    stored = {"uint8": "int8", "uint16": "bfloat16"}.get(dtype_of(table), dtype_of(table))
+    rows, *row = shape_of(table)
+    if dtype_of(table) == QUANTIZED:
+        row = [row_width(int(row[0]), QUANTIZED)]
+    return f"{stored}{[rows, *row]}"
+
+
+def _lookup_lines(call: relax.Call) -> list[str]:
+    if EMBEDDING_BAGS.matches(call):
+        columns = (x for bags in bags_of(call) for x in bags.columns if isinstance(x, Lookup))
+        return [
+            f"{x.pooling.combiner} over {_table(x.table)}: {x.pooling.id_node}" for x in columns
+        ]
+    if JOIN_COLUMNS.matches(call):
+        return [
+            f"rows of {_table(x.source)}: {x.node}" for x in columns_of(call) if x.ids is not None
+        ]
+    if callee_name(call).endswith("top_products"):
+        return [f"top {call.args[3]} of {call.args[2]} candidates"]
+    return []
+
+
+def describe_kernels(
+    mod: tvm.IRModule, target: Target, tables: str = "float32"
+) -> dict[str, list[str]]:
+    """Lines that list the fused lookups, what did not fuse and why, and the kernels."""
+    with noting_reasons() as reasons:
+        optimized = pipeline.optimize(target, tables)(mod)
+        lowered = pipeline.write_kernels(target)(pipeline.block_rows(target)(optimized))
     return {
-        "fused lookups": [
-            f"{c.pooling.combiner} over {dtype_of(c.table)}{shape_of(c.table)}: {c.pooling.id_node}"
-            for c in columns
-            if isinstance(c, Lookup)
-        ],
-        "not fused": [
-            f"{node}: {why}" for node, why in unfused_lookups(simplified["main"]).items()
-        ],
-        "kernels": [f"{call.args[0].name_hint} -> {_show_type(call.ty)}" for call in kernels],
+        "fused lookups": [line for call in _calls(optimized) for line in _lookup_lines(call)],
+        "not fused": [f"{node}: {why}" for node, why in reasons.items()],
+        "kernels": _kernel_lines(lowered, "main"),
     }
 
 
@@ -68,7 +101,7 @@ def time_kernels(
         return relax.VMInstrumentReturnKind.NO_OP
 
     device = tvm.device_from_target(target)
-    with tvm.transform.PassContext(disabled_pass=["WholeProgram"]):  # so the VM sees each call
+    with tvm.transform.PassContext(disabled_pass=["WholeProgram", "BlockRows"]):  # to see each call
         executable = relax.build(mod, target, relax_pipeline=pipeline.NAME)
     machine = relax.VirtualMachine(executable, device)
     machine.set_instrument(observe)

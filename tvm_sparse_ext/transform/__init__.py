@@ -1,6 +1,7 @@
 """TVM passes, one to a file. `backend.pipeline` puts them in order."""
 
 from .block_rows import BlockRows
+from .find_narrow_tables import FindNarrowTables
 from .flush_denormals import FlushDenormals
 from .fold_constants import FoldConstants
 from .forward_aliases import ForwardAliases
@@ -13,6 +14,7 @@ from .join_columns import JoinColumns
 from .lower_calls import BoundAllocations, DropOrdering
 from .merge_checks import MergeChecks
 from .merge_shards import MergeShards
+from .narrow_tables import NarrowTables
 from .pack_matmuls import PackMatmuls
 from .schedule_kernels import ScheduleKernels
 from .simplify_dense import SimplifyDense
@@ -26,6 +28,7 @@ __all__ = [
     "BlockRows",
     "BoundAllocations",
     "DropOrdering",
+    "FindNarrowTables",
     "FlushDenormals",
     "FoldConstants",
     "ForwardAliases",
@@ -37,6 +40,7 @@ __all__ = [
     "JoinColumns",
     "MergeChecks",
     "MergeShards",
+    "NarrowTables",
     "PackMatmuls",
     "ScheduleKernels",
     "SimplifyDense",

@@ -26,8 +26,9 @@ from ..ir.values import attributes_of, known_shape, shape_expr, shape_of
 from ..kernels.language.memory import byte_count
 from ..op.indexing import BROADCAST
 from ..op.rows import map_rows
+from ..op.traits import Trait, has_trait
 from .dense_forms import has_named_sizes
-from .rewriting import Block, rewrite_blocks
+from .rewriting import Block, Declined, rewrite_blocks
 from .row_axes import Rows, find_rows, is_known, mentions, rows_of_result, tensors_of
 
 _LEAST_OPERATORS = 3
@@ -115,11 +116,21 @@ class _Planner:
                 self._hold(binding, rows)
                 continue
             for variable in variables_in(binding.value):
-                self._release(variable)
+                if self._release(variable) and (reason := self._obstacle(binding.value)):
+                    Declined(binding.value, f"blocks of rows end here, since {reason}").note()
             self._block.carry(binding)
         while self._held:
             self._release(next(iter(self._held)))
         self._block.commit()
+
+    def _obstacle(self, value: Expr) -> str:
+        """Why an operator cannot be held, unless it only passes a result on."""
+        if not callee_name(value) or has_trait(value, Trait.VIEW):
+            return ""
+        if is_known(value) and all(map(has_named_sizes, [value, *tensors_of(value)])):
+            if not _is_small(value, symbols_in([value.ty])):
+                return "its rows or its weights are large enough to share out by themselves"
+        return "it does not treat the rows of the batch independently"
 
     def _family(self, size: Expr) -> list[Expr]:
         return self._families.get(size, [size])
@@ -165,10 +176,10 @@ class _Planner:
             self._groups[variable] = group
         self._held[binding.var], self._rows[binding.var] = binding, rows
 
-    def _release(self, variable: Expr) -> None:
-        """Emits the held operators that are connected to this one."""
+    def _release(self, variable: Expr) -> bool:
+        """Emits the held operators that are connected to this one. Gives whether in blocks."""
         if variable not in self._held:
-            return
+            return False
         group = [self._held.pop(x) for x in sorted(self._groups[variable], key=self._places.get)]
         family = self._family(self._rows[variable].size)
         inside, results = self._outlinable(group, family[0])
@@ -183,6 +194,7 @@ class _Planner:
             del self._rows[binding.var], self._groups[binding.var]
             if binding.var not in done:
                 self._block.carry(binding)
+        return bool(inside)
 
     def _outlinable(
         self, group: list[relax.Binding], top: Expr

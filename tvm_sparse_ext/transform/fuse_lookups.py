@@ -25,7 +25,7 @@ from ..op.reshape import SPARSE_RESHAPE, reshape_requirements
 from ..op.segment import SEGMENT_REDUCE
 from ..op.selection import NONZERO
 from . import matching
-from .rewriting import Block, Declined, Rule, block_pass, rewrite_blocks
+from .rewriting import Block, Declined, Rule, block_pass
 
 
 def FuseLookups() -> tvm.transform.Pass:
@@ -45,18 +45,6 @@ def FuseLookups() -> tvm.transform.Pass:
     Whatever else reads an intermediate keeps it.
     """
     return block_pass("FuseLookups", _fuse)
-
-
-def unfused_lookups(function: relax.Function) -> dict[str, str]:
-    """For each node that `FuseLookups` would leave outside its lookup, the reason."""
-    reasons: dict[str, str] = {}
-
-    def fuse(block: Block) -> None:
-        _fuse(block)
-        reasons.update(block.declined)
-
-    rewrite_blocks(function, fuse)
-    return reasons
 
 
 def _fuse(block: Block) -> None:

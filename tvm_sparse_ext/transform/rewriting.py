@@ -5,7 +5,9 @@ what they remove, or say why they did not fire.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import tvm
@@ -30,8 +32,25 @@ class Declined(Exception):
     """Raised by a rule that found its pattern but cannot use it, for a reason worth telling."""
 
     def __init__(self, call: relax.Call, reason: str) -> None:
-        self.node = attributes_of(call).get("node") or call.op.name
+        self.node = attributes_of(call).get("node") or call.op.name.rpartition(".")[2]
         self.reason = reason
+
+    def note(self) -> None:
+        if (reasons := _reasons.get()) is not None:
+            reasons[self.node] = self.reason
+
+
+_reasons: ContextVar[dict[str, str] | None] = ContextVar("reasons", default=None)
+
+
+@contextmanager
+def noting_reasons() -> Iterator[dict[str, str]]:
+    """Gives a dictionary in which the passes that run inside say, by node, why they declined."""
+    token = _reasons.set(reasons := {})
+    try:
+        yield reasons
+    finally:
+        _reasons.reset(token)
 
 
 class _Outside(NamedTuple):
@@ -53,8 +72,6 @@ class Block:
         self._kept: list[Expr] = []
         self._reads: dict[relax.Binding, set[Expr]] = {}
         self._bb = relax.BlockBuilder()
-        #: Why a rule declined, by the node that it was looking at.
-        self.declined: dict[str, str] = {}
 
     # Looking
 
@@ -180,7 +197,7 @@ class Block:
         try:
             return rule(self, value)
         except Declined as declined:
-            self.declined[declined.node] = declined.reason
+            declined.note()
             return None
 
     def commit(self) -> None:

@@ -21,6 +21,8 @@ class Rows(NamedTuple):
     axis: int
     size: Expr
     repeats: int = 1
+    #: Whether all the rows are the same, so that any number of repeats would do.
+    is_uniform: bool = False
 
     def leading(self, shape: Sequence[Dim]) -> Dim:
         """How many times the tensor goes through all the rows."""
@@ -79,7 +81,8 @@ def rows_of_result(
         repeats = _mapped(call, list(zip(tensors, given, maps, strict=True)), result)
     whole = factors_of(shape_of(call)[result.axis])
     is_valid = repeats is not None and whole is not None and whole.number % repeats == 0
-    return result._replace(repeats=repeats or 1) if is_valid else None
+    is_uniform = all(rows is None or rows.is_uniform for rows in given)
+    return Rows(*result[:2], repeats or 1, is_uniform) if is_valid else None
 
 
 def _holds_tensors(group: relax.Tuple) -> bool:
@@ -100,9 +103,11 @@ def _mapped(
         fits = same(shape[rows.axis], length) or (BROADCAST.matches(call) and is_stretched)
         if axes.get(rows.axis) != result.axis or not fits:
             return None
-        repeats.add(rows.repeats)
+        if not rows.is_uniform:
+            repeats.add(rows.repeats)
     if not repeats:
-        return 1 if BROADCAST.matches(call) else None
+        has_rows = BROADCAST.matches(call) or any(rows for _, rows, _ in operands)
+        return 1 if has_rows else None
     return repeats.pop() if len(repeats) == 1 else None
 
 
@@ -210,7 +215,6 @@ _AXES: dict[str, Callable[[relax.Call], list[AxisMap]]] = {
     "broadcast": _aligned,
     "concat": lambda call: _all_but(call, _concat_axis(call)),
     "cumsum": lambda call: _all_but(call, attributes_of(call)["axis"]),
-    "dequantize_rows": lambda call: _all_but(call, call.ty.ndim - 1),
     "equal_strings": lambda call: [{}, _first(call.ty.ndim)] * 2,
     "find_keys": _by_last_operand,
     "fingerprint": _by_last_operand,
@@ -228,5 +232,6 @@ _AXES: dict[str, Callable[[relax.Call], list[AxisMap]]] = {
     "sliding_matmul": lambda _: [_first(1), {}],
     "tile": _aligned,
     "top_positions": lambda _: [_first(1)],
+    "widen_rows": lambda call: _all_but(call, call.ty.ndim - 1),
     "window": _unmoved,
 }

@@ -6,6 +6,7 @@ from tvm import relax, tirx
 from .. import op
 from ..ir.scalars import Expr, dtype_of, is_float, product, same_shape, static
 from ..ir.values import attributes_of, is_constant, shape_expr, shape_of
+from ..kernels.language.memory import byte_count
 from ..op.checks import CHECK_ALL, equal_shapes
 from ..op.dense import REDUCE
 from ..op.indexing import GATHER, GATHER_ND
@@ -84,6 +85,10 @@ def _hoist_into_table(block: Block, value: Expr) -> Expr | None:
     if rows is None or not all(map(static, [*shape_of(data)[1:], *shape_of(rows)[1:]])):
         return None
     gather = block.definition(rows)
+    if byte_count(shape_of(data)[1:], dtype_of(data)) > byte_count(
+        shape_of(rows)[1:], dtype_of(rows)
+    ):
+        return None  # the table would grow
     table = matching.recompute(block, data, rows, gather.args[0])
     picked = block.emit(relax.Call(gather.op, [table, gather.args[1]], gather.attrs))
     return relax.Call(value.op, [picked, *value.args[1:]], value.attrs)

@@ -1,14 +1,17 @@
 """Finds each variable and mutable table by reading the model's restore operation as data."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import InvalidModelError
+from ...ir.large_arrays import is_too_large
 from ..graph import Node, Tensor, in_order, origin
 from .graph_def import VARIABLE_OPS, GraphReader, Loader
+from .large_variables import read_in_chunks
 from .protobuf import tensorflow
 from .tables import INITIALIZERS, Contents, identity_of
 
@@ -46,14 +49,33 @@ class _Checkpoint:
             str(self._prefix.absolute())  # so that no name is taken for a URL
         )
 
+    @functools.cached_property
+    def _types(self) -> tuple[dict[str, list[int]], dict[str, Any]]:
+        return self._reader.get_variable_to_shape_map(), self._reader.get_variable_to_dtype_map()
+
+    def _read(self, key: str) -> Any:
+        shapes, dtypes = self._types
+        if key in shapes and dtypes[key].is_numeric:
+            dtype = np.dtype(dtypes[key].as_numpy_dtype)
+            if is_too_large(math.prod(shapes[key]) * dtype.itemsize):
+                if (array := read_in_chunks(self._prefix, key, dtype)) is not None:
+                    return array
+        return self._reader.get_tensor(key)
+
     def restore_pair(self, keys: Tensor, values: Tensor) -> tuple[np.ndarray, np.ndarray]:
         return self.restore(keys), self.restore(values)
 
     def restore(self, source: Tensor) -> np.ndarray:
         key, part = _text(source.node, 1, source.port), _text(source.node, 2, source.port)
         try:
-            whole = self._reader.get_tensor(key)
-        except (tensorflow().errors.OpError, IndexError, RuntimeError, ValueError) as error:
+            whole = self._read(key)
+        except (
+            tensorflow().errors.OpError,
+            LookupError,
+            OSError,
+            RuntimeError,
+            ValueError,
+        ) as error:
             reason = str(getattr(error, "message", error)).splitlines()[0]
             raise InvalidModelError(
                 f"cannot read the variable {key!r} from {self._prefix.parent}: {reason!r}"

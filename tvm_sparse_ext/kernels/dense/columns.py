@@ -11,7 +11,7 @@ from ..language.cpu_loops import vector_pieces
 from ..language.messages import Text, index_message
 from ..language.primitives import Primitives
 from ..language.stage import opaque
-from .tables import array_dtype, row_reader, stored_width
+from .tables import row_reader, stored_width
 
 _BLOCK_ROWS = 64
 _WIDEST_UNROLLED = 128
@@ -108,7 +108,7 @@ class _Reader:
         self._k, self._kind = k, kind
         self._field = lambda field: k.let(table[number, int(field)])
         self.offset = self._field(_Field.OFFSET)
-        self._source = self._array(_Field.SOURCE, array_dtype(kind.dtype))
+        self._source = self._array(_Field.SOURCE, kind.dtype)
         if kind.id_dtype:
             self._ids = self._array(_Field.IDS, kind.id_dtype)
             self._table_rows = self._field(_Field.TABLE_ROWS)

@@ -1,7 +1,12 @@
-"""Reads the rows of a table, which may be stored narrower than they are used.
+"""Reads the rows of a table of float32 that may be stored narrower.
 
-A table of uint8 is quantised. Each row is its codes, and then the bytes of two float32, a scale and
-a zero: an element is `(code - zero) * scale`. So a lookup touches one stretch of memory.
+| stored as | holds |
+|---|---|
+| float16 | the numbers |
+| uint16 | the bits of bfloat16, since TVM fails on vectors of that |
+| uint8 | in each row its codes, and then the bytes of a float32 scale and zero |
+
+A code stands for `(code - zero) * scale`. They share a row so that a lookup reads one stretch.
 """
 
 from collections.abc import Callable
@@ -13,16 +18,17 @@ from ...ir.scalars import Buffer, Dim, Expr, as_expr, const
 from ..language.builder import Builder
 from ..language.stage import injective
 
-QUANTIZED, ROW_EXTRA = "uint8", 8
-NARROW_DTYPES = ("float16", "bfloat16", QUANTIZED)
+QUANTIZED = "uint8"
+NARROW_DTYPES = ("float16", "uint16", QUANTIZED)
+_ROW_EXTRA = 8
 
 
 def row_width(stored_width: int, stored_dtype: str) -> int:
-    return stored_width - ROW_EXTRA * (stored_dtype == QUANTIZED)
+    return stored_width - _ROW_EXTRA * (stored_dtype == QUANTIZED)
 
 
 def stored_width(width: int, stored_dtype: str) -> int:
-    return width + ROW_EXTRA * (stored_dtype == QUANTIZED)
+    return width + _ROW_EXTRA * (stored_dtype == QUANTIZED)
 
 
 def quantized_rows(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:
@@ -41,40 +47,39 @@ def _float_at(byte: Callable[[int], Expr], start: int) -> Expr:
 
 
 def _widened(stored: Expr, dtype: str) -> Expr:
-    """bfloat16 is read as uint16, since TVM fails on vectors of it."""
     if str(stored.ty.dtype) == "uint16":
         return tirx.reinterpret("float32", stored.astype("uint32") << const(16, "uint32"))
     return stored.astype(dtype)
 
 
-def array_dtype(stored_dtype: str) -> str:
-    """The type of the array that `row_reader` takes."""
-    return "uint16" if stored_dtype == "bfloat16" else stored_dtype
+def _decoded(code: Expr, scale: Expr, zero: Expr) -> Expr:
+    return (code.astype("int32").astype("float32") - zero) * scale
 
 
 def row_reader(
     k: Builder, table: Buffer, start: Expr, width: int, dtype: str
 ) -> Callable[[Dim], Expr]:
     """A function from a column to its element, for the row at `start` of a flat table."""
-    if str(table.dtype) != QUANTIZED or dtype == QUANTIZED:
+    if str(table.dtype) != QUANTIZED:
         return lambda column: _widened(table[start + column], dtype)
     scale, zero = (
         k.cell(_float_at(lambda i: table[start + i], at)).peek() for at in (width, width + 4)
     )
-    return lambda column: (table[start + column].astype("int32").astype(dtype) - zero) * scale
+    return lambda column: _decoded(table[start + column], scale, zero)
 
 
-def dequantize_rows(rows: te.Tensor) -> te.Tensor:
-    """The float32 elements of quantised rows, which lie along the last axis."""
+def widen_rows(rows: te.Tensor) -> te.Tensor:
+    """The float32 elements of a narrow table's rows, which lie along the last axis."""
+    if str(rows.dtype) != QUANTIZED:
+        return injective(
+            "widen_rows", rows.shape, lambda *i: _widened(as_expr(rows(*i)), "float32")
+        )
     width = row_width(int(rows.shape[-1]), QUANTIZED)
-    ends = injective(
-        "scales",
-        [*rows.shape[:-1], 2],
-        lambda *i: _float_at(lambda place: rows(*i[:-1], width + 4 * i[-1] + place), 0),
-    )
 
     def element(*i: Expr) -> Expr:
-        code = as_expr(rows(*i)).astype("int32").astype("float32")
-        return (code - ends(*i[:-1], 1)) * ends(*i[:-1], 0)
+        scale, zero = (
+            _float_at(lambda place: rows(*i[:-1], place), at) for at in (width, width + 4)
+        )
+        return _decoded(as_expr(rows(*i)), scale, zero)
 
-    return injective("dequantize_rows", [*rows.shape[:-1], width], element)
+    return injective("widen_rows", [*rows.shape[:-1], width], element)

@@ -22,13 +22,14 @@ from ...ir.scalars import (
     static,
     unravel,
 )
-from ...ir.workarounds import wrapping
+from ...ir.workarounds import rarely, wrapping
 from .cpu_loops import CHUNKS, PARALLEL_WORK, is_small
 from .cpu_segments import CpuSegments
 from .primitives import Item
 
 _LONG_ROW = 64
 _STRETCH = 2048
+_PROBES = 3  # for each key, on average
 
 
 class Cpu(CpuSegments):
@@ -209,10 +210,15 @@ class Cpu(CpuSegments):
         bits = self.let(bit_length(count) + 1)  # under half full
         size = self.let(const(1) << bits)
         slots = self.workspace([size], "int64")
-        self.map([size], lambda slot: self.store(slots, slot, -1))
-        with self.loop(0, count) as i:
+        # One product spreads a range of ids without a collision, and that is twice as fast as
+        # mixing well. But it piles up some strides, so after too many probes all starts again.
+        mixes_well, probes, position = self.cell(False), self.cell(0), self.cell(0)
+        with self.while_(position.peek() < count):
+            i = position.get()
+            with self.if_(equal(i, 0)):
+                self.map([size], lambda slot: self.store(slots, slot, -1))
             wanted = self.let(key(i))
-            slot = self.cell(self.bucket(wanted, bits))
+            slot = self.cell(self.bucket(wanted, bits, mixes_well.get()))
             searching = self.cell(True)
             with self.while_(searching.peek()):
                 here = slot.get()
@@ -222,3 +228,8 @@ class Cpu(CpuSegments):
                 self.store(firsts, i, first)
                 searching.set(negate(equal(key(first), wanted)))
                 slot.set((here + 1) & (size - 1))
+                probes.add(1)
+            position.add(1)
+            with self.if_(rarely(all_of(probes.get() > _PROBES * count, ~mixes_well.get()))):
+                mixes_well.set(const(True, "bool"))
+                position.set(0)

@@ -147,10 +147,13 @@ class Primitives(Builder, ABC):
         folded = word ^ word >> const(32, "uint64")
         return self.wrapped(folded * tirx.reinterpret("uint64", const(FIBONACCI)))
 
-    def bucket(self, key: Expr, bits: Dim) -> Expr:
-        """Spreads int64 keys over `2^bits` places of a hash table."""
-        # Twice, since one product sends keys that are a Fibonacci number apart to one place.
-        mixed = self.mixed(self.mixed(key.astype("uint64")))
+    def bucket(self, key: Expr, bits: Dim, mixes_well: Expr | bool = True) -> Expr:
+        """Spreads int64 keys over `2^bits` places of a hash table. Unless it `mixes_well`, keys
+        that are a Fibonacci number apart go to one place."""
+        word = self.cell(key.astype("uint64"))
+        with self.if_(mixes_well):
+            word.set(self.mixed(word.get()))
+        mixed = self.mixed(word.get())
         return self.let((mixed >> as_expr(64 - bits).astype("uint64")).astype("int64"))
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:

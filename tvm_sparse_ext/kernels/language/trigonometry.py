@@ -28,18 +28,24 @@ def _with_sign_of(x: Expr, size: Expr) -> Expr:
     return tirx.reinterpret(dtype_of(x), _bits(size) | sign)
 
 
+def _either(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    """`select` by masks. TVM makes branches of those, and LLVM does not undo this many."""
+    mask = -condition.astype(dtype_of(_bits(chosen)))
+    return tirx.reinterpret(dtype_of(chosen), _bits(chosen) & mask | _bits(otherwise) & ~mask)
+
+
 def _angle(rise: Expr, run: Expr) -> Expr:
     """That of a point whose coordinates are not negative."""
     is_steep = rise > run
-    low, high = select(is_steep, run, rise), select(is_steep, rise, run)
+    low, high = _either(is_steep, run, rise), _either(is_steep, rise, run)
     # Turned back by 45 degrees where that brings it below 22.5, so that the series is short.
     is_turned = low > high * like(math.tan(math.pi / 8), low)
     half = like(0.5, low)
-    top = select(is_turned, low * half - high * half, low)
-    ratio = top / select(is_turned, low * half + high * half, high)
+    top = _either(is_turned, low * half - high * half, low)
+    ratio = top / _either(is_turned, low * half + high * half, high)
     small = ratio * polynomial(-ratio * ratio, [1 / n for n in range(1, 18, 2)])
     angle = small + select(is_turned, like(math.pi / 4, low), like(0, low))
-    return select(is_steep, like(math.pi / 2, low) - angle, angle)
+    return tirx.abs(select(is_steep, like(math.pi / 2, low), like(0, low)) - angle)
 
 
 def _other_side(x: Expr) -> Expr:
@@ -62,8 +68,8 @@ def atan2(y: Expr, x: Expr) -> Expr:
     )
     # Two infinities are on the diagonal too, and in TensorFlow so are denormals.
     diagonal = select(equal(_bits(rise) | _bits(run), 0), like(0, x), like(math.pi / 4, x))
-    angle = select(equal(rise, run), diagonal, angle)
-    return _with_sign_of(y, select(_bits(x) < 0, like(math.pi, x) - angle, angle))
+    angle = _either(equal(rise, run), diagonal, angle)
+    return _with_sign_of(y, tirx.abs(select(_bits(x) < 0, like(math.pi, x), like(0, x)) - angle))
 
 
 @_for_float32

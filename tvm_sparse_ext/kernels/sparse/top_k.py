@@ -4,6 +4,7 @@ Each row has a heap of its winners so far. Nearly all elements fall short of the
 that is found out a vector at a time.
 """
 
+import functools
 from collections.abc import Callable
 
 import tvm
@@ -13,11 +14,14 @@ from ...ir.scalars import (
     Buffer,
     Dim,
     Expr,
+    all_of,
+    as_expr,
     const,
     dtype_of,
     equal,
     is_float,
     minimum,
+    negate,
     select,
     static,
 )
@@ -159,23 +163,47 @@ def _floor(k: Primitives, key: Callable[[Expr], Expr], length: Dim, count: int, 
     return floor.get()
 
 
+def _rank_short_row(
+    k: Primitives, key: Callable[[Expr], Expr], length: Dim, emit: Callable[[Expr, Expr], None]
+) -> None:
+    """Calls `emit(rank, column)` for each column. It counts the better ones, without a branch."""
+    size = max(1 << ((static(length) or _GROUPS) - 1).bit_length(), 2)
+    keys, ranks = k.local([size], dtype_of(key(const(0)))), k.local([size], "int32")
+    for array in (keys, ranks):
+        with k.lanes(size) as i:
+            k.store(array, i, 0)
+    with k.loop(0, length) as column:
+        k.store(keys, column, key(column))
+    with k.loop(0, length) as other:
+        own = k.let(keys[other])
+        with k.lanes(size) as i:
+            is_earlier = other.astype("int32") < i.astype("int32")
+            is_better = select(
+                is_earlier, (own >= keys[i]).astype("int32"), (own > keys[i]).astype("int32")
+            )
+            k.store(ranks, i, ranks[i] + is_better)
+    with k.loop(0, length) as column:
+        emit(k.let(ranks[column].astype("int64")), column)
+
+
 def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
     """The columns of the `count` largest elements of each row."""
     (rows, length), dtype = data.shape, key_dtype(str(data.dtype))
-    has_floor = (
-        (static(count) or _GROUPS) <= _GROUPS * 3 // 4
-        and (static(length) or _GROUPS) >= _GROUPS
-        and not on_gpu()
-    )
+    has_floor = (static(count) or _GROUPS) <= _GROUPS * 3 // 4 and not on_gpu()
 
     def body(k: Primitives, data: Buffer, out: Buffer) -> None:
-        keys, columns = k.scratch([rows * count], dtype), k.flat(out)
+        def keys_of(row: Expr) -> Callable[[Expr], Expr]:
+            return lambda column: ordered_bits(data[row, column])
 
-        def rank(row: Expr) -> None:
-            def key(column: Expr) -> Expr:
-                return ordered_bits(data[row, column])
+        def rank_short(row: Expr) -> None:
+            order = k.local([_GROUPS], "int64")
+            _rank_short_row(k, keys_of(row), length, lambda rank, i: k.store(order, rank, i))
+            with k.loop(0, count) as rank:
+                k.store(out, [row, rank], order[rank])
 
-            winners, whole = Winners(k, keys, columns, row * count, count), length // _SIEVE
+        def rank_long(keys: Buffer, row: Expr) -> None:
+            key, whole = keys_of(row), length // _SIEVE
+            winners = Winners(k, keys, k.flat(out), row * count, count)
             winners.clear(_floor(k, key, length, int(count), dtype) if has_floor else None)
             with k.loop(0, whole) as run:
                 first = k.let(run * _SIEVE)
@@ -184,7 +212,13 @@ def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
                 winners.offer(key(column), column)
             winners.sort()
 
-        with k.if_(count > 0):
-            k.map([rows], rank, cost=length // 2 + 100 * count)
+        is_short = as_expr(False) if on_gpu() else as_expr(length) <= _GROUPS
+        if static(is_short) != 0:
+            with k.if_(all_of(count > 0, is_short)):
+                k.map([rows], rank_short, cost=8 * length)
+        if static(is_short) != 1:
+            with k.if_(all_of(count > 0, negate(is_short))):
+                rank = functools.partial(rank_long, k.scratch([rows * count], dtype))
+                k.map([rows], rank, cost=length // 2 + 100 * count)
 
     return opaque("top_positions", [data], [([rows, count], "int64")], body)[0]

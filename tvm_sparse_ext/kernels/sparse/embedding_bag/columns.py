@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tvm import te
 
 from ....ir.scalars import Dim
+from ...dense.tables import row_width
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Pooling:
     positive_weights: bool = False
     #: Which column holds the ids, when they are a matrix beside `rows`.
     id_column: int = 0
+    #: Whether the table is a narrow form of float32; see `kernels.dense.tables`.
+    widens: bool = False
     #: How errors name the nodes that check the rows and the ids.
     row_node: str = ""
     id_node: str = ""
@@ -50,3 +53,10 @@ class Lookup:
     weights: te.Tensor | None = None
     inner_shape: Sequence[Dim] = ()
     pooling: Pooling = Pooling()
+
+
+def result_of(lookup: Lookup, table_dtype: str, table_width: int) -> tuple[str, int]:
+    """The dtype and the width of what a lookup gives."""
+    if lookup.pooling.widens:
+        return "float32", row_width(table_width, table_dtype)
+    return table_dtype, table_width

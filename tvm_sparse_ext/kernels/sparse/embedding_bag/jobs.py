@@ -25,7 +25,7 @@ from ....ir.scalars import (
 from ....ir.workarounds import signed
 from ...language import scalar
 from ...language.primitives import Job, Primitives
-from .columns import Lookup, Pooling
+from .columns import Lookup, Pooling, result_of
 
 _CACHED_TABLE_BYTES = 1 << 20
 
@@ -84,6 +84,7 @@ class Kind:
     layout: Layout | None = None
     pooling: Pooling = field(default_factory=Pooling)
     prefetch: bool = False
+    table_dtype: str = ""
 
 
 def kind_of(column: Lookup | te.Tensor) -> Kind:
@@ -105,7 +106,8 @@ def kind_of(column: Lookup | te.Tensor) -> Kind:
     dtype, (vocabulary, width) = str(column.table.dtype), column.table.shape
     size = (static(vocabulary) or _CACHED_TABLE_BYTES) * int(width) * tvm.DataType(dtype).itemsize
     shared = replace(p, default_id=0, default_weight=1.0, id_column=0, row_node="", id_node="")
-    return Kind(dtype, int(width), layout, shared, size > _CACHED_TABLE_BYTES)
+    result = result_of(column, dtype, int(width))
+    return Kind(*result, layout, shared, size > _CACHED_TABLE_BYTES, dtype)
 
 
 class Entries:

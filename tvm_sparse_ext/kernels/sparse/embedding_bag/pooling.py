@@ -7,6 +7,7 @@ from tvm import tirx
 
 from ....ir.scalars import Buffer, Expr, as_expr, const, maximum, minimum, negate, select
 from ...dense.arithmetic import COMBINERS, SUMS
+from ...dense.tables import row_reader, stored_width
 from ...language import scalar
 from ...language.primitives import Item, Job, Primitives, Reduction
 from ..segment import empty_value, initial_value
@@ -25,7 +26,7 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
 
     def describe(table: Buffer, job: Expr) -> tuple[Item, Reduction]:
         field = fields_of(k, table, job)
-        source = array_at(k, field(Field.TABLE), kind.dtype)
+        source = array_at(k, field(Field.TABLE), kind.table_dtype or kind.dtype)
         out, stride = array_at(k, field(Field.OUT), kind.dtype), field(Field.OUT_STRIDE)
         if kind.layout is None:
 
@@ -35,7 +36,8 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
             return as_expr, Reduction(width, zero, lambda _: (lambda total, _: total, []), copy, [])
         entries = Entries(k, table, job, kind.layout)
         vocabulary, last = field(Field.VOCABULARY), field(Job.ENTRIES) - 1
-        default = k.let(field(Field.DEFAULT_ID) * width)
+        row_length = stored_width(width, kind.table_dtype)
+        default = k.let(field(Field.DEFAULT_ID) * row_length)
         default_weight = k.let(
             tirx.reinterpret("float64", field(Field.DEFAULT_WEIGHT)).astype(working)
         )
@@ -54,10 +56,12 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
             valid = k.let(wanted.astype("uint64") < vocabulary.astype("uint64"))
             with k.if_(negate(valid)):
                 k.store(table, [job, Job.IRREGULAR], 1)
-            start = k.let(select(valid, wanted, 0) * width)
+            row = row_reader(
+                k, source, k.let(select(valid, wanted, 0) * row_length), width, working
+            )
 
             def update(total: Expr, column: Expr) -> Expr:
-                element = source[start + column].astype(working)
+                element = row(column)
                 return select(
                     keep, combine(total, element if weight is None else element * weight), total
                 )
@@ -77,10 +81,12 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
                 mass = select(filled, mass, _share(pooling, default_weight))
             mass = k.let(tirx.sqrt(mass) if pooling.combiner == "sqrtn" else mass)
             scale = k.let(const(1, working) / mass)
+            if pooling.empty == "default":
+                default_row = row_reader(k, source, default, width, working)
 
             def store(total: Expr, column: Expr) -> None:
                 if pooling.empty == "default":
-                    fallback = source[default + column].astype(working)
+                    fallback = default_row(column)
                     total = select(
                         filled, total, fallback * default_weight if weighted else fallback
                     )
@@ -113,9 +119,10 @@ def _share(pooling: Pooling, weight: Expr) -> Expr:
 def _prefetch_row(
     k: Primitives, kind: Kind, table: Buffer, id_ahead: Callable[[int], Expr]
 ) -> None:
-    per_line = _CACHE_LINE // tvm.DataType(kind.dtype).itemsize
-    lines = -(-kind.width // per_line)
-    start = k.let(id_ahead(max(4, min(64, _PREFETCH_BYTES // _CACHE_LINE // lines))) * kind.width)
-    straddles = [kind.width - 1] if kind.width % per_line and per_line % kind.width else []
-    for offset in [*range(0, kind.width, per_line), *straddles]:
+    per_line = _CACHE_LINE // tvm.DataType(kind.table_dtype).itemsize
+    length = stored_width(kind.width, kind.table_dtype)
+    lines = -(-length // per_line)
+    start = k.let(id_ahead(max(4, min(64, _PREFETCH_BYTES // _CACHE_LINE // lines))) * length)
+    straddles = [length - 1] if length % per_line and per_line % length else []
+    for offset in [*range(0, length, per_line), *straddles]:
         k.prefetch(table, start + offset)
