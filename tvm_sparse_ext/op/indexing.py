@@ -261,3 +261,8 @@ bitcast = kernel_operator(kernels.bitcast, "data: Tensor", _bitcast_type)
 scatter_rows = kernel_operator(
     scatter.scatter_rows, "data: Tensor, places: Tensor, updates: Tensor", _scattered_type
 )
+invert_permutation = kernel_operator(
+    scatter.invert_permutation,
+    "places: Tensor",
+    lambda x, node="": tensor_type(tensor_shape(x, "places", [1], INDEX_DTYPES), dtype_of(x)),
+)

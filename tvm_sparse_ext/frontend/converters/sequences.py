@@ -130,15 +130,4 @@ def invert_permutation(c: Context, x: Value) -> Value:
     if x.is_constant:
         expect(sorted(c.elements(x).tolist()) == list(range(x.size)), "it is not a permutation")
         return Value.of_array(np.argsort(c.elements(x)).astype(x.dtype))
-    places, unset = (
-        cast(c, iota(c, x.size), DstT=x.dtype),
-        c.broadcast_to(c.scalar(-1, x.dtype), [x.size, 1]),
-    )
-    inverse = c.apply(
-        op.scatter_rows, unset, cast(c, x, DstT="int64"), insert_axis(c, places, 1), how="update"
-    )
-    inverse = c.reshape(inverse, x.shape)
-    c.require_all(
-        with_number(c, "GreaterEqual", inverse, 0), "a number is out of range or there twice"
-    )
-    return inverse
+    return c.apply(op.invert_permutation, x, node=c.node)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from tvm import te
 
-from ...ir.scalars import Buffer, Expr, minimum, negate, outside, select
+from ...ir.scalars import Buffer, Expr, as_index, minimum, negate, outside, select
 from ..language import scalar
+from ..language.messages import index_message
 from ..language.primitives import Primitives
 from ..language.stage import opaque
 
@@ -45,3 +46,19 @@ def scatter_rows(data: te.Tensor, places: te.Tensor, updates: te.Tensor, how: st
         )
 
     return opaque("scatter_rows", [data, places, updates], [(data.shape, dtype)], body)[0]
+
+
+def invert_permutation(places: te.Tensor, node: str = "") -> te.Tensor:
+    """For each number, where it is in a vector that must hold each of its own positions once."""
+    count, dtype = places.shape[0], str(places.dtype)
+
+    def body(k: Primitives, places: Buffer, out: Buffer) -> None:
+        [bad] = k.find(count, lambda i: outside(as_index(places[i]), count))
+        with k.if_(bad < count):
+            k.fail(*index_message(k.read(places, bad), count))
+        k.map([count], lambda i: k.store(out, i, -1))
+        k.scatter(count, lambda i: as_index(places[i]), lambda i: i.astype(dtype), out)
+        [missing] = k.find(count, lambda i: out[i] < 0)
+        k.require(missing >= count, "a number is there twice, and ", missing, " is not there")
+
+    return opaque("invert_permutation", [places], [([count], dtype)], body, node)[0]

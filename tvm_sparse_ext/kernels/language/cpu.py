@@ -22,7 +22,7 @@ from ...ir.scalars import (
     static,
     unravel,
 )
-from ...ir.workarounds import rarely, wrapping
+from ...ir.workarounds import wrapping
 from .cpu_loops import CHUNKS, PARALLEL_WORK, is_small
 from .cpu_segments import CpuSegments
 from .primitives import Item
@@ -212,24 +212,23 @@ class Cpu(CpuSegments):
         slots = self.workspace([size], "int64")
         # One product spreads a range of ids without a collision, and that is twice as fast as
         # mixing well. But it piles up some strides, so after too many probes all starts again.
-        mixes_well, probes, position = self.cell(False), self.cell(0), self.cell(0)
-        with self.while_(position.peek() < count):
-            i = position.get()
-            with self.if_(equal(i, 0)):
-                self.map([size], lambda slot: self.store(slots, slot, -1))
-            wanted = self.let(key(i))
-            slot = self.cell(self.bucket(wanted, bits, mixes_well.get()))
-            searching = self.cell(True)
-            with self.while_(searching.peek()):
-                here = slot.get()
-                held = self.let(slots[here])
-                first = self.let(select(held < 0, i, held))
-                self.store(slots, here, first)
-                self.store(firsts, i, first)
-                searching.set(negate(equal(key(first), wanted)))
-                slot.set((here + 1) & (size - 1))
-                probes.add(1)
-            position.add(1)
-            with self.if_(rarely(all_of(probes.get() > _PROBES * count, ~mixes_well.get()))):
-                mixes_well.set(const(True, "bool"))
-                position.set(0)
+        position, probes = self.cell(0), self.cell(0)
+        with self.loop(0, 2) as attempt, self.if_(position.get() < count):
+            self.map([size], lambda slot: self.store(slots, slot, -1))
+            position.set(0)
+            most = self.let(select(attempt > 0, 2**62, _PROBES * count))
+            with self.while_(all_of(position.peek() < count, probes.peek() <= most)):
+                i = position.get()
+                wanted = self.let(key(i))
+                slot = self.cell(self.bucket(wanted, bits, attempt > 0))
+                searching = self.cell(True)
+                with self.while_(searching.peek()):
+                    here = slot.get()
+                    held = self.let(slots[here])
+                    first = self.let(select(held < 0, i, held))
+                    self.store(slots, here, first)
+                    self.store(firsts, i, first)
+                    searching.set(negate(equal(key(first), wanted)))
+                    slot.set((here + 1) & (size - 1))
+                    probes.add(1)
+                position.add(1)
