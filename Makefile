@@ -25,6 +25,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/python scripts/operator_table.py
 
+# Each table replaces its section of docs/benchmarks.md.
+bench: export TVM_SPARSE_PUBLISH = 1
 bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_operators.py
 	$(BIN)/python scripts/bench_family.py
@@ -33,17 +35,19 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_compile.py
 	$(BIN)/python scripts/bench_interfaces.py
 	$(BIN)/python scripts/bench_inputs.py
-	$(BIN)/python scripts/bench_models.py --sequences --batches 1 32 512
-	$(BIN)/python scripts/bench_models.py --chart docs/speedup.svg
+	$(BIN)/python scripts/bench_models.py sequences --no-peers
+	$(BIN)/python scripts/bench_models.py sparse --no-peers
+	$(BIN)/python scripts/bench_models.py zoo --chart docs/speedup.svg
 
 # Needs Valgrind and x86-64.
 memcheck: $(VENV)/.dev
 	$(BIN)/python scripts/check_memory.py
 
-# Optional. With these installed, `make bench` times TFLite Flex, ONNX Runtime and PyTorch too.
+# Optional. With these installed, `make bench` times the other engines too.
 peers:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -r scripts/requirements-peers.txt
+	.venv-peers/bin/pip uninstall -y openvino-telemetry
 
 .venv-oldest/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest

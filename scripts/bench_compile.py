@@ -68,4 +68,6 @@ def rows(words):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="words of the models' names")
-    print_table(["model", "empty cache", "again"], rows(parser.parse_args().only or [""]))
+    print_table(
+        "Compiling", ["model", "empty cache", "again"], rows(parser.parse_args().only or [""])
+    )

@@ -249,7 +249,9 @@ if __name__ == "__main__":
     chosen = parser.parse_args().only
     header = ["operator", "entries", "tvm-sparse"]
     print_table(
-        [*header, "TensorFlow", "speed-up"], against_tensorflow(chosen or OPERATORS, 100_000)
+        "The other operators",
+        [*header, "TensorFlow", "speed-up"],
+        against_tensorflow(chosen or OPERATORS, 100_000),
     )
     if not chosen:
-        print_table([*header, "SciPy", "speed-up"], against_scipy(1_000_000))
+        print_table("Beside SciPy", [*header, "SciPy", "speed-up"], against_scipy(1_000_000))

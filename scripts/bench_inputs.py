@@ -90,5 +90,7 @@ if __name__ == "__main__":
     cells = dict(columns())
     names = next(iter(cells.values()))
     print_table(
-        ["form", *cells], ([n, *(timing.show(c[n]) for c in cells.values())] for n in names)
+        "Each form of input",
+        ["form", *cells],
+        ([n, *(timing.show(c[n]) for c in cells.values())] for n in names),
     )

@@ -126,5 +126,7 @@ if __name__ == "__main__":
         "`tvm-sparse run`",
     ]
     print_table(
-        ["model", "batch", "TensorFlow", *ways], all_rows(parser.parse_args().only or MODELS)
+        "Each interface",
+        ["model", "batch", "TensorFlow", *ways],
+        all_rows(parser.parse_args().only or MODELS),
     )

@@ -1,44 +1,48 @@
-"""Times the lookup alone beside PyTorch's EmbeddingBag, and the matmul beside NumPy's BLAS."""
+"""Times the lookup beside PyTorch's, retrieval beside TensorFlow's, and the matmul beside NumPy."""
 
 import argparse
 import functools
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from bench_support import Peer, print_table
+from bench_support import Peer, check, print_table
 from workloads import bags, sp_spec
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.tools import timing
+from tvm_sparse_ext.tools.reference import reference_model
 
 SECONDS = 0.2
 
 
+BAG_PEERS = {"float32": "PyTorch", "int8": "PyTorch, 8 bits"}
+
+
 def lookup_rows():
-    for rows, width in [(1_000_000, 64), (5_000_000, 16), (1_000_000, 128)]:
-        table = np.random.default_rng(0).standard_normal((rows, width), np.float32)
-        variable = tf.Variable(table)
-        for combiner in ("sum", "mean"):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        peers = {kind: stack.enter_context(Peer(x, folder)) for kind, x in BAG_PEERS.items()}
+        for rows, width in [(2_000_000, 64), (8_000_000, 16), (1_000_000, 128)]:
+            table = np.random.default_rng(0).random((rows, width), np.float32) - 0.5
+            np.save(Path(folder, "sum"), table)
             lookup = functools.partial(
-                tf.nn.safe_embedding_lookup_sparse, variable, combiner=combiner
+                tf.nn.safe_embedding_lookup_sparse, tf.Variable(table), combiner="sum"
             )
             serve = tf.function(lambda ids, lookup=lookup: {"y": lookup(ids)})
-            model = tse.compile(serve.get_concrete_function(sp_spec()))
-            with tempfile.TemporaryDirectory() as folder:
-                np.save(Path(folder, combiner), table)
-                with Peer("PyTorch", Path(folder, f"{combiner}.npy"), folder) as peer:
-                    for batch in (512, 8192):
-                        yield [
-                            f"{rows:,} x {width}",
-                            combiner,
-                            str(batch),
-                            *time_lookup(model, peer, rows, batch),
-                        ]
+            mod = tse.from_tensorflow(serve.get_concrete_function(sp_spec()))
+            models = {
+                kind: tse.compile(mod, tables=kind) for kind in ("float32", "float16", "int8")
+            }
+            for peer in peers.values():
+                peer.open(Path(folder, "sum.npy"))
+            for batch in (512, 8192):
+                yield [f"{rows:,} x {width}", str(batch), *time_lookup(models, peers, rows, batch)]
 
 
-def time_lookup(model, peer, rows, batch):
+def time_lookup(models, peers, rows, batch):
     # Enough sets of ids that the rows they touch do not fit in any cache.
     sparse = [
         bags(np.random.default_rng(seed), batch, width=40, vocab=rows, empty=0)
@@ -52,16 +56,40 @@ def time_lookup(model, peer, rows, batch):
         {"ids_1": x["ids_1"], "offsets": np.searchsorted(x["ids"][:, 0], np.arange(batch))}
         for x in inputs
     ]
-    blocks = {"ours": functools.partial(timing.time_block, model, inputs, SECONDS)}
-    if block := peer.block(offsets, model(inputs[0]), SECONDS):
-        blocks["peer"] = block
+    blocks = {
+        kind: functools.partial(timing.time_block, x, inputs, SECONDS) for kind, x in models.items()
+    }
+    exact = models["float32"](inputs[0])
+    np.testing.assert_allclose(models["int8"](inputs[0])["y"], exact["y"], atol=0.05)
+    for kind, peer in peers.items():
+        if block := peer.block(offsets, exact, SECONDS, 1e-4 if kind == "float32" else 0.05):
+            blocks[peer.engine] = block
     times = timing.time_in_turns(blocks)
-    compared = (
-        [timing.show(times["peer"]), f"{times['peer'] / times['ours']:.1f}x"]
-        if block
-        else ["-", "-"]
-    )
-    return [timing.show(times["ours"]), *compared]
+    return [timing.show(times[x]) if x in times else "-" for x in [*models, *BAG_PEERS.values()]]
+
+
+def retrieval_rows():
+    rng = np.random.default_rng(0)
+    for candidates, count in [(100_000, 10), (1_000_000, 100)]:
+        items = rng.standard_normal((candidates, 32), np.float32)
+        with tempfile.TemporaryDirectory() as folder:
+            root = tf.Module()
+            root.items = tf.Variable(items)
+
+            def best(x, root=root, count=count):
+                return {
+                    "y": tf.math.top_k(tf.matmul(x, root.items, transpose_b=True), count).values
+                }
+
+            tf.saved_model.save(root, folder, tf.function(best, [tf.TensorSpec([None, 32])]))
+            model = tse.compile(folder)
+            reference = reference_model(folder, model.signature)
+        for batch in (1, 32, 256):
+            inputs = [{"x": rng.standard_normal((batch, 32), np.float32)} for _ in range(2)]
+            check(model, reference, inputs[0])
+            ours, theirs = timing.time_engines({"ours": model, "tf": reference}, inputs).values()
+            cells = [f"{count} of {candidates:,} x 32", str(batch)]
+            yield [*cells, timing.show(ours), timing.show(theirs), f"{theirs / ours:.1f}x"]
 
 
 def matmul_rows():
@@ -88,8 +116,18 @@ def matmul_rows():
 
 
 TABLES = {
-    "lookup": (["table", "combiner", "bags", "tvm-sparse", "PyTorch", "speed-up"], lookup_rows),
+    "lookup": (
+        "The lookup alone",
+        ["table", "bags", "float32", "float16", "int8", *BAG_PEERS.values()],
+        lookup_rows,
+    ),
+    "retrieval": (
+        "Retrieval",
+        ["top", "queries", "tvm-sparse", "TensorFlow", "speed-up"],
+        retrieval_rows,
+    ),
     "matmul": (
+        "The matmul alone",
         ["rows x depth x units", "tvm-sparse", "NumPy", "our GFLOPS", "speed-up"],
         matmul_rows,
     ),
@@ -99,4 +137,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=" or ".join(TABLES))
     for name in parser.parse_args().only or TABLES:
-        print_table(TABLES[name][0], TABLES[name][1]())
+        title, header, rows = TABLES[name]
+        print_table(title, header, rows())

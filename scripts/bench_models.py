@@ -1,4 +1,4 @@
-"""Times whole models beside TensorFlow's cheapest call, TFLite Flex and ONNX Runtime."""
+"""Times whole models beside TensorFlow's cheapest call, TFLite Flex, ONNX Runtime and OpenVINO."""
 
 import argparse
 import functools
@@ -7,10 +7,12 @@ import os
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import recorded_models
 import sequence_models
 import wide_models
 import workloads
@@ -22,8 +24,7 @@ from tvm_sparse_ext.runtime.inputs.records import read_records
 from tvm_sparse_ext.tools import timing
 from tvm_sparse_ext.tools.reference import reference_model
 
-BATCHES = [1, 32, 512, 8192]
-PEERS = ["TFLite Flex", "ONNX Runtime"]
+PEERS = ["TFLite Flex", "ONNX Runtime", "OpenVINO"]
 WORKLOADS = """safe_mean safe_weighted safe_rank3 plain_lookup sharded dlrm keras_sparse gcn gat
 ragged_text ctc_roundtrip contrastive_diag wide_deep keras_prep tf_example""".split()
 MODELS = {**{name: workloads.MODELS[name] for name in WORKLOADS}, **wide_models.MODELS}
@@ -54,19 +55,39 @@ def exported(name, folder):
         model = make()
         model.export(str(folder / name))
         return folder / name, model.inputs
-    path = Path(os.environ["TVM_SPARSE_MODEL_DIR"], name)
-    (folder / name).symlink_to(path.resolve())
-    return folder / name, REAL_MODELS[name](path)
+    if name in REAL_MODELS:
+        path = Path(os.environ["TVM_SPARSE_MODEL_DIR"], name)
+        return path, REAL_MODELS[name](path)
+    path, case = recorded_models.read(next(x for x in recorded_models.folders() if x.name == name))
+    return path, recorded_models.sampler(case)
 
 
-def measure(name, batches, peer_names):
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+def names_in(suite):
+    if suite == "zoo":
+        has_zoo = recorded_models.VARIABLE in os.environ
+        return [folder.name for folder in recorded_models.folders("zoo")] if has_zoo else []
+    if suite == "sequences":
+        return list(sequence_models.MODELS)
+    return [*MODELS, *(REAL_MODELS if "TVM_SPARSE_MODEL_DIR" in os.environ else ())]
+
+
+#: The title and the batch sizes of each.
+SUITES = {
+    "zoo": ("Other people's models", [1, 32, 512]),
+    "sequences": ("Text and recurrent models", [1, 32, 512]),
+    "sparse": ("Sparse models", [1, 32, 512, 8192]),
+}
+
+
+def measure(name, batches, peers):
+    with tempfile.TemporaryDirectory() as folder:
         path, make_inputs = exported(name, Path(folder))
         start = time.perf_counter()
         model = tse.compile(path)
         compile_seconds = time.perf_counter() - start
         reference = reference_model(path, model.signature)
-        peers = {peer: stack.enter_context(Peer(peer, path, folder)) for peer in peer_names}
+        with ThreadPoolExecutor() as converters:
+            list(converters.map(lambda peer: peer.open(path), peers.values()))
         for batch in batches:
             count = 16 if batch <= 512 else 4
             inputs = [
@@ -90,42 +111,63 @@ def measure(name, batches, peer_names):
             }
 
 
-def row(cell):
-    ours, peers = cell["tvm-sparse"], [cell[peer] for peer in PEERS if peer in cell]
+def best_peer(cell):
+    return min((cell[peer] for peer in PEERS if peer in cell), default=None)
+
+
+def row(cell, peers):
+    ours, best = cell["tvm-sparse"], best_peer(cell)
     times = [
-        timing.show(cell[k]) if k in cell else "-" for k in ["tvm-sparse", "TensorFlow", *PEERS]
+        timing.show(cell[k]) if k in cell else "-" for k in ["tvm-sparse", "TensorFlow", *peers]
     ]
-    ratios = [f"{cell['TensorFlow'] / ours:.1f}x", f"{min(peers) / ours:.1f}x" if peers else "-"]
-    return [cell["model"], str(cell["batch"]), *times, *ratios]
+    ratios = [f"{cell['TensorFlow'] / ours:.1f}x", f"{best / ours:.1f}x" if best else "-"]
+    return [cell["model"], str(cell["batch"]), *times, *ratios[: 1 + bool(peers)]]
+
+
+def summary(cells):
+    def means(what, time_of):
+        ratios = [(c["batch"], time / c["tvm-sparse"]) for c in cells if (time := time_of(c))]
+        if not ratios:
+            return []
+        each = (
+            f"{statistics.geometric_mean(r for own, r in ratios if own == n):.1f}x at batch {n}"
+            for n in dict(ratios)
+        )
+        whole = statistics.geometric_mean(ratio for _, ratio in ratios)
+        return [f"- Geometric mean against {what}: {whole:.1f}x; {', '.join(each)}."]
+
+    compiling = ", ".join({f"{c['model']} {c['compile']:.0f} s": 0 for c in cells})
+    lines = [*means("TensorFlow", lambda c: c["TensorFlow"]), *means("the best peer", best_peer)]
+    return "\n".join([*lines, f"- Compiling: {compiling}."])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
     parser.add_argument("only", nargs="*", help="model names")
-    parser.add_argument("--batches", type=int, nargs="+", default=BATCHES)
-    parser.add_argument("--sequences", action="store_true", help="the text and recurrent models")
+    parser.add_argument("--batches", type=int, nargs="+")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the cells here")
     parser.add_argument("--chart", type=Path, help="draw the speed-ups in this SVG file")
     options = parser.parse_args()
-    real = list(REAL_MODELS) if "TVM_SPARSE_MODEL_DIR" in os.environ else []
-    cells = []
+    (title, batches), cells = SUITES[options.suite], []
+    if not (names := options.only or names_in(options.suite)):
+        return print(f"set {recorded_models.VARIABLE} to time the zoo")
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        engines = [] if options.no_peers else PEERS
+        peers = {engine: stack.enter_context(Peer(engine, folder)) for engine in engines}
 
-    def rows():
-        for name in options.only or (
-            sequence_models.MODELS if options.sequences else [*MODELS, *real]
-        ):
-            for cell in measure(name, options.batches, [] if options.no_peers else PEERS):
-                cells.append(cell)
-                yield row(cell)
+        def rows():
+            for name in names:
+                for cell in measure(name, options.batches or batches, peers):
+                    cells.append(cell)
+                    yield row(cell, engines)
 
-    print_table(
-        ["model", "batch", "tvm-sparse", "TensorFlow", *PEERS, "vs TensorFlow", "vs best peer"],
-        rows(),
-    )
-    mean = statistics.geometric_mean(cell["TensorFlow"] / cell["tvm-sparse"] for cell in cells)
-    print(f"\nGeometric mean against TensorFlow: {mean:.1f}x")
-    print("Compile time:", ", ".join({f"{c['model']} {c['compile']:.0f} s": 0 for c in cells}))
+        header = ["model", "batch", "tvm-sparse", "TensorFlow", *engines, "vs TensorFlow"]
+        print_table(
+            title, header + ["vs best peer"] * bool(engines), rows(), lambda: summary(cells)
+        )
     if options.chart:
         options.chart.write_text(speedup_chart(cells))
     if options.json:

@@ -119,7 +119,11 @@ def main():
     options = parser.parse_args()
     names = [name for name in OPERATORS if any(part in name for part in options.only or [""])]
     header = ["operator", "entries", "tvm-sparse", "TensorFlow", "copy", "speed-up"]
-    print_table(header, (row for name in names for row in measure(name, options.sizes)))
+    print_table(
+        "The core operators",
+        header,
+        (row for name in names for row in measure(name, options.sizes)),
+    )
 
 
 if __name__ == "__main__":

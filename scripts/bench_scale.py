@@ -61,12 +61,5 @@ if __name__ == "__main__":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(f"{time.perf_counter() - start:.2f} s, {peak:.1f} GiB")
     else:
-        print_table(
-            [
-                "model",
-                "compile and save: time, peak memory",
-                "load and call",
-                "with `verify=False`",
-            ],
-            rows(),
-        )
+        header = ["model", "compile and save: time, peak memory", "load and call"]
+        print_table("Large models", [*header, "with `verify=False`"], rows())

@@ -1,9 +1,12 @@
 """Runs other engines in their own environment, one JSON request and reply a line."""
 
+import functools
 import importlib.util
 import json
 import os
+import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -51,44 +54,91 @@ def tflite_flex(path):
 
 
 def onnx_runtime(path):
-    import subprocess
-
     import onnxruntime
+    import onnxruntime_extensions
+    from tf2onnx import convert
 
-    command = [
-        "-m",
-        "tf2onnx.convert",
-        "--opset",
-        "18",
-        "--saved-model",
-        path,
-        "--output",
-        f"{path}.onnx",
-    ]
-    subprocess.run([sys.executable, *command], check=True, capture_output=True, timeout=600)
-    session = onnxruntime.InferenceSession(f"{path}.onnx")
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(onnxruntime_extensions.get_library_path())  # for strings
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        sys.argv[1:] = ["--opset", "18", "--extra_opset", "ai.onnx.contrib:1"]
+        sys.argv += ["--saved-model", path, "--output", file.name]
+        convert.main()
+        session = onnxruntime.InferenceSession(file.name, options)
     feeds = [value.name for value in session.get_inputs()]
     fetches = [value.name for value in session.get_outputs()]
-    return lambda inputs: dict(
-        zip(fetches, session.run(None, {n: inputs[n] for n in feeds}), strict=True)
-    )
+
+    def run(inputs):
+        return dict(zip(fetches, session.run(None, {n: inputs[n] for n in feeds}), strict=True))
+
+    run.takes_text = True
+    return run
 
 
-def embedding_bag(path):
+def open_vino(path):
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    model = openvino.compile_model(openvino.convert_model(path), "CPU", settings)
+    request, fetches = model.create_infer_request(), [port.get_names() for port in model.outputs]
+    feeds = [port.get_names() for port in model.inputs]
+
+    @functools.cache
+    def ordered(names):
+        return [next(name for name in names if name in own) for own in feeds]
+
+    def run(inputs):
+        arrays = [inputs[name] for name in ordered(tuple(inputs))]
+        results = request.infer(arrays, share_inputs=True).to_tuple()
+        return {name: x for names, x in zip(fetches, results, strict=True) for name in names}
+
+    run.takes_text = True
+    return run
+
+
+def embedding_bag(path, is_quantized=False):
     """From row offsets and with no pruning, which is less work than starting from COO."""
     import torch
 
     table, mode = torch.from_numpy(np.load(path)).clone(), Path(path).stem
+    if is_quantized:
+        table = torch.ops.quantized.embedding_bag_byte_prepack(table)
 
     def run(inputs):
         with torch.inference_mode():
             ids, offsets = torch.from_numpy(inputs["ids_1"]), torch.from_numpy(inputs["offsets"])
+            if is_quantized:  # which only sums
+                sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(table, ids, offsets)
+                return {"y": sums.numpy()}
             return {"y": torch.nn.functional.embedding_bag(ids, table, offsets, mode=mode).numpy()}
 
     return run
 
 
-ENGINES = {"TFLite Flex": tflite_flex, "ONNX Runtime": onnx_runtime, "PyTorch": embedding_bag}
+ENGINES = {
+    "TFLite Flex": tflite_flex,
+    "ONNX Runtime": onnx_runtime,
+    "OpenVINO": open_vino,
+    "PyTorch": embedding_bag,
+    "PyTorch, 8 bits": functools.partial(embedding_bag, is_quantized=True),
+}
+
+
+def as_lists(arrays):
+    """Arrays in a form that another release of NumPy can unpickle."""
+    return {
+        name: (x.dtype.str, x.shape, x.ravel().tolist() if x.dtype == object else x.tobytes())
+        for name, x in arrays.items()
+    }
+
+
+def as_arrays(lists, as_text=False):
+    def array(dtype, shape, items):
+        if isinstance(items, bytes):
+            return np.frombuffer(items, dtype).reshape(shape).copy()
+        return np.array([x.decode() for x in items] if as_text else items, object).reshape(shape)
+
+    return {name: array(*parts) for name, parts in lists.items()}
 
 
 def serve(requests, replies):
@@ -97,14 +147,17 @@ def serve(requests, replies):
         request = json.loads(line)
         try:
             if "engine" in request:
+                engine = None  # so that its threads stop
                 engine, reply = ENGINES[request["engine"]](request["path"]), True
             elif "inputs" in request:
-                inputs = [dict(np.load(path, allow_pickle=True)) for path in request["inputs"]]
-                np.savez(request["outputs"], **engine(inputs[0]))
+                as_text = getattr(engine, "takes_text", False)
+                given = pickle.loads(Path(request["inputs"]).read_bytes())
+                inputs = [as_arrays(lists, as_text) for lists in given]
+                Path(request["outputs"]).write_bytes(pickle.dumps(as_lists(engine(inputs[0]))))
                 reply = True
             else:
                 reply = timing.time_block(engine, inputs, request["seconds"])
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             print(error, file=sys.stderr)
             reply = None
         print(json.dumps(reply), file=replies, flush=True)

@@ -118,13 +118,13 @@ class EmulatedModel(CudaModel):
         return tvm_ffi.device("cpu")
 
 
-def lowered_for_cuda(mod):
-    return build.lower_for_vm(pipeline.optimize(CUDA)(mod), api.signature_of(mod), CUDA)
+def lowered_for_cuda(mod, tables="float32"):
+    return build.lower_for_vm(pipeline.optimize(CUDA, tables)(mod), api.signature_of(mod), CUDA)
 
 
-def emulated_model(source, **options):
+def emulated_model(source, tables="float32", **options):
     mod = api.import_model(source, **options)
-    lowered = lowered_for_cuda(mod)
+    lowered = lowered_for_cuda(mod, tables)
     platform = dataclasses.replace(targets.vm_platform_of(CUDA, lowered.host_inputs), device="cpu")
     library = vm.link(for_cpu(lowered.mod))
     return EmulatedModel(Artefact(api.signature_of(mod), platform, library, lowered.weights))

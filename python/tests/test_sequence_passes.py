@@ -67,7 +67,7 @@ def test_a_sum_that_is_read_in_pieces_is_computed_in_those():
         return tf.sigmoid(first) * tf.tanh(second) + third
 
     traced = trace(function, ([None, 12], "float32"), ([None, 1], "float32"))
-    assert optimized_operators(traced).count("add") == 7
+    assert optimized_operators(traced).count("add") == 5  # of x and y, three of the bias, the last
     model = tse.compile(traced)
     for rows, others in ((3, 3), (1, 5), (5, 1), (0, 0), (2, 3)):
         x, y = normal(rows, 12), normal(others, 1)

@@ -54,9 +54,10 @@ class _Lookup:
                 operand = rows and self._operand(constant_node(node.attrs[name], "float32"))
                 rows = operand and rows and Node(node.name, op, [rows, operand])[0]
             return rows
-        if node.op == "Cast":
-            return self._widened(node) if node.attrs["DstT"] == "float32" else None
-        if node.op not in ("Identity", *_ARITHMETIC):
+        is_cast = node.op == "Cast" and node.attrs["DstT"] == "float32"
+        if is_cast and (rows := self._widened(node)):
+            return rows
+        if not is_cast and node.op not in ("Identity", *_ARITHMETIC):
             return None
         for place, source in enumerate(node.inputs):
             if rows := self.of(source, depth - 1):

@@ -44,7 +44,9 @@ def unbroadcast(block: Block, value: Expr) -> Expr:
 
 def uniform(block: Block, value: Expr) -> Any:
     """The one number that every element is, or None."""
-    source = block.origin(unbroadcast(block, value))
+    while (call := block.call(value := unbroadcast(block, value), "reshape")) is not None:
+        value = call.args[0]
+    source = block.origin(value)
     if not is_constant(source):
         return None
     array = constant_array(source)

@@ -43,20 +43,28 @@ def NarrowTables(kind: str = "float32") -> tvm.transform.Pass:
     """
     check_table_kind(kind)
     narrowed = functools.cache(lambda table: _narrowed(constant_array(table), kind))
+    packed: dict[tuple[Expr, bytes, bytes], Expr] = {}
+
+    def as_stored(table: Expr, *numbers: np.ndarray) -> Expr:
+        """Each lookup has a `wide_table` of its own, and they must share one copy."""
+        if (key := (table, numbers[0].tobytes(), numbers[1].tobytes())) not in packed:
+            packed[key] = constant(_as_stored(constant_array(table), *numbers))
+        return packed[key]
 
     def rewrite(block: Block) -> None:
         others = _read_otherwise(block) if kind != "float32" else set()
 
-        @functools.cache
         def stored(table: Expr) -> Expr | None:
             if (call := block.call(table, WIDE_TABLE)) is not None:
-                return constant(_as_stored(*(constant_array(block.origin(x)) for x in call.args)))
+                codes, *numbers = map(block.origin, call.args)
+                return as_stored(codes, *map(constant_array, numbers))
+            table = block.origin(table)
             is_table = is_constant(table) and dtype_of(table) == "float32" and table.ty.ndim == 2
             return (
                 narrowed(table) if kind != "float32" and is_table and table not in others else None
             )
 
-        block.apply(lambda block, value: _reading(block, value, lambda x: stored(block.origin(x))))
+        block.apply(lambda block, value: _reading(block, value, stored))
 
     return block_pass("NarrowTables", rewrite)
 

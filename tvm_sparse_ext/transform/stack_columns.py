@@ -1,6 +1,7 @@
 """Computes side by side what a model computes for each feature in turn."""
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -126,7 +127,7 @@ class _Stacker:
         if (
             len(parts) < _LEAST_PARTS
             or not is_narrow
-            or not all(map(self._block.is_used_once, parts))
+            or any(self._block.use_count(x) > count for x, count in Counter(parts).items())
         ):
             return None
         if matching.is_elementwise(first):

@@ -11,7 +11,7 @@ from pathlib import Path
 import google_crc32c
 import numpy as np
 
-from ...ir.large_arrays import CHUNK_BYTES, new_array
+from ...ir import large_arrays
 from .protobuf import tensorflow
 
 _FOOTER_BYTES = 48
@@ -62,13 +62,13 @@ def read_in_chunks(prefix: Path, key: str, dtype: np.dtype) -> np.ndarray | None
         or entry.offset + entry.size > path.stat().st_size
     ):
         raise ValueError("it is cut off")
-    array, checksum = new_array(shape, dtype), 0
+    array, checksum = large_arrays.new_array(shape, dtype), 0
     target = array.reshape(-1).view(np.uint8)
     with path.open("rb") as file:
         file.seek(entry.offset)
-        for start in range(0, entry.size, CHUNK_BYTES):
-            chunk = file.read(min(CHUNK_BYTES, entry.size - start))
-            target[start : start + CHUNK_BYTES] = np.frombuffer(chunk, np.uint8)
+        for start in range(0, entry.size, large_arrays.CHUNK_BYTES):
+            chunk = file.read(min(large_arrays.CHUNK_BYTES, entry.size - start))
+            target[start : start + large_arrays.CHUNK_BYTES] = np.frombuffer(chunk, np.uint8)
             checksum = google_crc32c.extend(checksum, chunk)
     if ((checksum >> 15 | checksum << 17) + _CRC_OFFSET) & 0xFFFFFFFF != entry.crc32c:
         raise ValueError("its checksum does not match")

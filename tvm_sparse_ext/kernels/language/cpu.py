@@ -29,6 +29,7 @@ from .primitives import Item
 
 _LONG_ROW = 64
 _STRETCH = 2048
+_CACHED_BITS = 13
 _PROBES = 3  # for each key, on average
 
 
@@ -207,28 +208,34 @@ class Cpu(CpuSegments):
         self.map([count], lambda i: self.store(ranks, i, ranks[i] + starts[key(i)]), cost=2)
 
     def first_occurrences(self, count: Dim, key: Item, firsts: Buffer) -> None:
-        bits = self.let(bit_length(count) + 1)  # under half full
-        size = self.let(const(1) << bits)
-        slots = self.workspace([size], "int64")
-        # One product spreads a range of ids without a collision, and that is twice as fast as
-        # mixing well. But it piles up some strides, so after too many probes all starts again.
-        position, probes = self.cell(0), self.cell(0)
-        with self.loop(0, 2) as attempt, self.if_(position.get() < count):
+        """It tries three hash tables in turn. The first is small, for few distinct keys. The
+        second has room for all, and like the first hashes by one product, which spreads a range of
+        ids without a collision. That piles up some strides, so the last mixes well."""
+        most_bits = self.let(bit_length(count) + 1)  # under half full
+        slots, position = self.workspace([const(1) << most_bits], "int64"), self.cell(0)
+        with self.loop(0, 3) as attempt, self.if_(position.get() < count):
+            bits = self.let(select(attempt > 0, most_bits, minimum(most_bits, _CACHED_BITS)))
+            size = self.let(const(1) << bits)
             self.map([size], lambda slot: self.store(slots, slot, -1))
             position.set(0)
-            most = self.let(select(attempt > 0, 2**62, _PROBES * count))
-            with self.while_(all_of(position.peek() < count, probes.peek() <= most)):
+            room, probes = (
+                self.cell(size >> 1),
+                self.cell(select(attempt < 2, _PROBES * count, 2**62)),
+            )
+            with self.while_(all_of(position.peek() < count, (room.peek() | probes.peek()) >= 0)):
                 i = position.get()
                 wanted = self.let(key(i))
-                slot = self.cell(self.bucket(wanted, bits, attempt > 0))
+                slot = self.cell(self.bucket(wanted, bits, attempt > 1))
                 searching = self.cell(True)
                 with self.while_(searching.peek()):
                     here = slot.get()
                     held = self.let(slots[here])
                     first = self.let(select(held < 0, i, held))
-                    self.store(slots, here, first)
                     self.store(firsts, i, first)
+                    with self.if_(held < 0):
+                        self.store(slots, here, i)
+                        room.add(-1)
                     searching.set(negate(equal(key(first), wanted)))
                     slot.set((here + 1) & (size - 1))
-                    probes.add(1)
+                    probes.add(-1)
                 position.add(1)

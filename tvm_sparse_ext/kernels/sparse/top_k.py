@@ -52,7 +52,9 @@ def ordered_bits(value: Expr) -> Expr:
 def float_of(key: Expr) -> Expr:
     """Undoes `ordered_bits`, but for the sign of zero."""
     dtype = dtype_of(key)
-    bits = select(key < 0, -key | tirx.min_value(dtype), key)
+    sign_bit = like(tvm.DataType(dtype).bits - 1, key)
+    signs = key >> sign_bit
+    bits = ((key ^ signs) - signs) | signs << sign_bit
     return tirx.reinterpret(dtype.replace("int", "float"), bits)
 
 

@@ -14,7 +14,7 @@ from ..segment import empty_value, initial_value
 from .columns import Pooling
 from .jobs import Entries, Field, Kind, array_at, fields_of
 
-_PREFETCH_BYTES = 8192  # how far ahead of the sum the loads run
+_PREFETCH_BYTES = 4096  # how far ahead of the sum the loads run
 _CACHE_LINE = 64
 
 
