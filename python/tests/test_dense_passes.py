@@ -111,8 +111,21 @@ def test_inspect_says_where_blocks_end():
         hidden = tf.nn.relu(tf.gather(normal(9, 8), ids) @ normal(8, 8)) @ normal(8, 8)
         return hidden - tf.reduce_mean(hidden, 0)
 
-    [reason] = described(trace(function, ([None], "int32")))["not fused"]
+    reason, copied = described(trace(function, ([None], "int32")))["not fused"]
+    assert copied.endswith("its rows are copied out, for packed_matmul")
     assert reason.startswith("reduce: blocks of rows end here") and "independently" in reason
+
+
+@pytest.mark.parametrize("pool", [tf.reduce_sum, tf.reduce_mean, tf.reduce_max])
+def test_masked_pooling_reads_the_table_in_place(pool):
+    def function(ids):
+        return pool(tf.gather(normal(9, 16), ids) * tf.cast(ids > 0, "float32")[..., None], 1)
+
+    traced, ids = trace(function, ([None, 20], "int32")), integers(0, 9, 300, 20, dtype="int32")
+    lines = described(traced)
+    assert "read in place" in lines["fused lookups"][0]
+    assert not any("[?, 20, 16]" in kernel for kernel in lines["kernels"])
+    assert_outputs(tse.compile(traced)(named(ids)), oracle(function, ids))
 
 
 def test_chains_for_each_feature_become_one():
@@ -120,7 +133,7 @@ def test_chains_for_each_feature_become_one():
         return tf.concat([tf.tanh(x[:, i : i + 1] - i) * (i + 2) for i in [4, 0, 1, 3, 1]], 1)
 
     traced = trace(function, ([None, 5], "float32"))
-    assert optimized_operators(traced) == ["gather", "subtract", "elementwise", "elementwise"]
+    assert optimized_operators(traced) == ["gather", "subtract", "tanh", "elementwise"]
     assert_outputs(tse.compile(traced)(named(normal(70, 5))), oracle(function, normal(70, 5)))
 
 

@@ -29,7 +29,7 @@ def join_columns(
 def call_for(columns: Sequence[Column], rows: Dim, dtype: str) -> relax.Call:
     tensors = dict.fromkeys(x for column in columns for x in column[:2] if x is not None)
     places = {None: -1} | {x: place for place, x in enumerate(tensors)}
-    layout = [[places[x.source], places[x.ids], x.count, x.width] for x in columns]
+    layout = [[places[x.source], places[x.ids], x.runs, x.width] for x in columns]
     return join_columns(rows, *tensors, layout=layout, nodes=[x.node for x in columns], dtype=dtype)
 
 

@@ -11,20 +11,23 @@ from tvm.target import Target
 
 from ..api import signature_of
 from ..backend import pipeline
-from ..ir.bindings import callee_name
+from ..ir.bindings import callee_name, variables_in
 from ..ir.scalars import Expr, dtype_of, static
-from ..ir.values import known_shape, shape_of
+from ..ir.values import attributes_of, is_constant, known_shape, shape_of
 from ..kernels.dense.tables import QUANTIZED, row_width
 from ..op.columns import JOIN_COLUMNS, columns_of
 from ..op.embedding_bag import EMBEDDING_BAGS, Lookup, bags_of
+from ..op.indexing import GATHER
 from ..op.loops import LOOP
 from ..op.rows import MAP_ROWS
 from ..runtime.inputs.arrays import as_arguments
 from ..runtime.vm.tvm_runtime import to_tensor
-from ..transform.rewriting import noting_reasons
+from ..transform.matching import is_elementwise, name_of
+from ..transform.rewriting import Block, noting_reasons, rewrite_blocks
 from . import timing
 
 _KERNEL_SECONDS = 0.02
+_FUSING = {"", "broadcast", "permute_dims", "reduce", "widen_rows", "window"}
 
 
 def _calls(mod: tvm.IRModule, function: str = "main") -> list[relax.Call]:
@@ -74,6 +77,32 @@ def _lookup_lines(call: relax.Call) -> list[str]:
     return []
 
 
+def _note_gathers(block: Block, lookups: list[str], reasons: dict[str, str]) -> None:
+    """A lookup that is not part of another operator fuses with its readers, if they are simple."""
+    readers: dict[Expr, set[str]] = {}
+    for binding in block.bindings:
+        if not isinstance(value := binding.value, tvm.ir.Var):
+            name = "" if is_elementwise(value) else name_of(value) or "the caller"
+            for operand in variables_in(value):
+                readers.setdefault(block.origin(operand), set()).add(name)
+    for binding in block.bindings:
+        if GATHER.matches(call := binding.value) and is_constant(
+            table := block.origin(call.args[0])
+        ):
+            node, others = (
+                attributes_of(call).get("node"),
+                readers.get(binding.var, {"the caller"}) - _FUSING,
+            )
+            if table.ty.ndim < 2 or not node:
+                continue
+            if others:
+                reasons.setdefault(
+                    node, f"its rows are copied out, for {' and '.join(sorted(others))}"
+                )
+            else:
+                lookups.append(f"rows of {_table(table)}, read in place: {node}")
+
+
 def describe_kernels(
     mod: tvm.IRModule, target: Target, tables: str = "float32"
 ) -> dict[str, list[str]]:
@@ -81,8 +110,10 @@ def describe_kernels(
     with noting_reasons() as reasons:
         optimized = pipeline.optimize(target, tables)(mod)
         lowered = pipeline.write_kernels(target)(pipeline.block_rows(target)(optimized))
+    lookups = [line for call in _calls(optimized) for line in _lookup_lines(call)]
+    rewrite_blocks(optimized["main"], lambda block: _note_gathers(block, lookups, reasons))
     return {
-        "fused lookups": [line for call in _calls(optimized) for line in _lookup_lines(call)],
+        "fused lookups": lookups,
         "not fused": [f"{node}: {why}" for node, why in reasons.items()],
         "kernels": _kernel_lines(lowered, "main"),
     }

@@ -1,7 +1,7 @@
 """Takes a block of rows at a time through all the operators that treat rows independently."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
@@ -11,35 +11,24 @@ from ..ir.bindings import callee_name, variables_in
 from ..ir.factors import factors_of
 from ..ir.relax_workarounds import add_callback, as_function
 from ..ir.scalars import (
-    Dim,
     Expr,
-    const,
-    dtype_of,
-    maximum,
-    product,
-    simplify,
+    as_expr,
     static,
-    substitute,
     symbols_in,
 )
-from ..ir.values import attributes_of, known_shape, shape_expr, shape_of
-from ..kernels.language.memory import byte_count
+from ..ir.values import known_shape, shape_expr, shape_of
 from ..op.indexing import BROADCAST
 from ..op.rows import map_rows
 from ..op.traits import Trait, has_trait
+from . import matching
 from .dense_forms import has_named_sizes
 from .rewriting import Block, Declined, rewrite_blocks
 from .row_axes import Rows, find_rows, is_known, mentions, rows_of_result, tensors_of
+from .row_costs import costs_of_a_row, is_small
 
 _LEAST_OPERATORS = 3
-#: An operator with more than this in one row, or in its weights, shares out its own work better.
-LARGEST_BYTES = 1 << 18
 #: One of these makes blocks worth their cost. The rest fuse, and so never reach memory anyway.
 _ANCHORS = "packed_matmul sliding_matmul join_columns gather fingerprint find_keys".split()
-#: About the cycles for each element of a result, where that is not a quarter.
-_CYCLES = {"find_keys": 40, "fingerprint": 25, "search_sorted": 25, "equal_strings": 8, "pick": 1}
-_CYCLES |= dict.fromkeys(("exp", "log", "sigmoid", "tanh", "erf", "erfc", "pack_panels"), 1)
-_PRODUCTS_PER_CYCLE = 16
 
 
 def BlockRows() -> tvm.transform.Pass:
@@ -66,13 +55,12 @@ def BlockRows() -> tvm.transform.Pass:
     return tvm.transform.module_pass(transform, opt_level=0, name="BlockRows")
 
 
-def _name(call: Expr) -> str:
-    own = attributes_of(call).get("function") if isinstance(call, relax.Call) else None
-    return own or callee_name(call).rpartition(".")[2]
-
-
 def _has_anchor(function: relax.Function) -> bool:
-    return any(_name(b.value) in _ANCHORS for block in function.body.blocks for b in block.bindings)
+    return any(
+        matching.name_of(b.value) in _ANCHORS
+        for block in function.body.blocks
+        for b in block.bindings
+    )
 
 
 def _families(bindings: Sequence[relax.Binding]) -> dict[Expr, list[Expr]]:
@@ -82,11 +70,12 @@ def _families(bindings: Sequence[relax.Binding]) -> dict[Expr, list[Expr]]:
     for call in (binding.value for binding in bindings if BROADCAST.matches(binding.value)):
         for own, size in zip(shape_of(call.args[0])[::-1], shape_of(call)[::-1], strict=False):
             if all(static(x) is None and tvm.ir.is_prim_var(x) for x in (own, size)):
-                if not own.same_as(size):
+                if not as_expr(own).same_as(size):
                     targets.setdefault(own, set()).add(size)
     families: dict[Expr, list[Expr]] = {}
     for size in targets:
-        reached, pending = set(), [size]
+        reached: set[Expr] = set()
+        pending = [size]
         while pending:
             reached |= (new := targets.get(pending.pop(), set()) - reached)
             pending += new
@@ -128,7 +117,7 @@ class _Planner:
         if not callee_name(value) or has_trait(value, Trait.VIEW):
             return ""
         if is_known(value) and all(map(has_named_sizes, [value, *tensors_of(value)])):
-            if not _is_small(value, symbols_in([value.ty])):
+            if not is_small(value, symbols_in([value.ty])):
                 return "its rows or its weights are large enough to share out by themselves"
         return "it does not treat the rows of the batch independently"
 
@@ -143,11 +132,11 @@ class _Planner:
             return self._rows.get(value)
         if not is_known(value) or not all(map(has_named_sizes, [value, *tensors_of(value)])):
             return None
-        if _name(value) == "concat" and not isinstance(value.args[0], relax.Tuple):
+        if matching.name_of(value) == "concat" and not isinstance(value.args[0], relax.Tuple):
             return None
         tensors = tensors_of(value)
         held = [self._rows[x].size for x in tensors if x in self._rows]
-        if not held and _name(value) == "reshape":
+        if not held and matching.name_of(value) == "reshape":
             return None  # it costs nothing where it is
         for size in dict.fromkeys([*held, *map(_leading_symbol, [value, *tensors])]):
             if size is not None and (rows := self._rows_along(value, self._family(size))):
@@ -166,7 +155,7 @@ class _Planner:
                 return None
             given.append(rows)
         result = rows_of_result(call, given, sizes)
-        return result if result is not None and _is_small(call, family) else None
+        return result if result is not None and is_small(call, family) else None
 
     def _hold(self, binding: relax.Binding, rows: Rows) -> None:
         groups = {id(g): g for x in variables_in(binding.value) if (g := self._groups.get(x))}
@@ -180,10 +169,12 @@ class _Planner:
         """Emits the held operators that are connected to this one. Gives whether in blocks."""
         if variable not in self._held:
             return False
-        group = [self._held.pop(x) for x in sorted(self._groups[variable], key=self._places.get)]
+        group = [
+            self._held.pop(x) for x in sorted(self._groups[variable], key=self._places.__getitem__)
+        ]
         family = self._family(self._rows[variable].size)
         inside, results = self._outlinable(group, family[0])
-        operators = [_name(binding.value) for binding in inside]
+        operators = [matching.name_of(binding.value) for binding in inside]
         count = sum(name not in ("", "reshape") for name in operators)
         if count >= _LEAST_OPERATORS and set(operators) & set(_ANCHORS) and results:
             self._outline(inside, results, family)
@@ -230,12 +221,10 @@ class _Planner:
         function, (sizes, *tensors) = as_function(body)
         places = {size: place for place, size in enumerate(sizes.values)}
         calls = [binding.value for binding in group if isinstance(binding.value, relax.Call)]
-        cycles = sum(_per_row(_cycles(call), family) for call in calls)
-        largest = _largest(_per_row(_bytes(call), family) for call in calls)
         made = self._block.emit(
             map_rows(
                 add_callback(self._bb, function, "rows"),
-                [simplify(cycles), largest],
+                costs_of_a_row(calls, family),
                 [shape_expr(shape_of(x)) for x in results],
                 sizes,
                 *tensors,
@@ -251,46 +240,3 @@ def _leading_symbol(tensor: Expr) -> Expr | None:
     first = next((size for size in known_shape(tensor.ty) or () if static(size) != 1), 1)
     symbols = [] if (factors := factors_of(first)) is None else list(factors.symbols.elements())
     return symbols[0] if len(symbols) == 1 else None
-
-
-def _per_row(amount: Dim, family: Sequence[Expr]) -> Dim:
-    if isinstance(amount, int):
-        return amount
-    return simplify(substitute(amount, dict.fromkeys(family, const(1))))
-
-
-def _largest(amounts: Iterable[Dim]) -> Dim:
-    amounts = list(amounts)
-    result: Dim = max(static(amount) or 0 for amount in amounts)
-    for amount in amounts:
-        result = result if static(amount) is not None else maximum(result, amount)
-    return simplify(result)
-
-
-def _bytes(tensor: Expr) -> Dim:
-    return byte_count(shape_of(tensor), dtype_of(tensor))
-
-
-def _is_small(call: relax.Call, family: Sequence[Expr]) -> bool:
-    is_product = _name(call).endswith("matmul")
-    measured = [call, *(x for x in tensors_of(call) if is_product or mentions([x.ty], set(family)))]
-    if (
-        is_product
-        and symbols_in([call.args[1].ty])
-        and not mentions([call.args[1].ty], set(family))
-    ):
-        return False  # weights of any size
-    return all((static(_per_row(_bytes(x), family)) or 0) <= LARGEST_BYTES for x in measured)
-
-
-def _cycles(call: relax.Call) -> Dim:
-    name, count = _name(call), product(shape_of(call))
-    if name.endswith("matmul"):
-        return count * (shape_of(call.args[1])[-2] + 8) // _PRODUCTS_PER_CYCLE
-    if name in ("reduce", "top_positions"):
-        return product(shape_of(call.args[0])) // 2
-    if name == "join_columns":
-        return count // 4 + 3 * len(call.args)
-    if name == "reshape":
-        return 0
-    return count * _CYCLES[name] if name in _CYCLES else count // 4 + 1

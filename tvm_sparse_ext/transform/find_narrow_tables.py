@@ -49,7 +49,7 @@ def _lookup(
 def _absorb(block: Block, value: Expr) -> Expr | None:
     if not matching.is_elementwise(value) or dtype_of(value) != "float32":
         return None
-    name = attributes_of(value).get("function") or value.op.name.rpartition(".")[2]
+    name = matching.name_of(value)
     if name == "astype":
         return _absorb_cast(block, value.args[0])
     if name not in ("subtract", "multiply", "add"):

@@ -11,8 +11,8 @@ from ..kernels.language.memory import byte_count
 from ..op.indexing import GATHER
 from ..op.matmul import PACKED_MATMUL
 from ..op.ordering import TOP_POSITIONS, top_products
-from .block_rows import LARGEST_BYTES
 from .rewriting import Block, Declined, block_pass
+from .row_costs import LARGEST_BYTES
 
 
 def FuseRetrieval() -> tvm.transform.Pass:

@@ -41,10 +41,10 @@ def join_columns(block: Block) -> None:
         lookups = [call for part in parts if (call := _lookup(block, part)) is not None]
         if not lookups and len(parts) < 3:
             return None
-        if dtype_of(value) not in _DTYPES:
-            return _decline(lookups, f"it is concatenated as {dtype_of(value)}")
-        if not 0 < (static(simplify(product(shape[axis:]))) or 0) <= _WIDEST:
-            return _decline(lookups, "it is concatenated into rows that are long, or not static")
+        if (obstacle := _obstacle(value, axis)) and lookups:
+            raise Declined(lookups[0], obstacle)
+        if obstacle:
+            return None
         rows = simplify(product(shape[:axis]))
         columns = [
             column
@@ -57,9 +57,12 @@ def join_columns(block: Block) -> None:
         block.apply(join)
 
 
-def _decline(lookups: list[relax.Call], reason: str) -> None:
-    if lookups:
-        raise Declined(lookups[0], reason)
+def _obstacle(concat: Expr, axis: int) -> str:
+    if dtype_of(concat) not in _DTYPES:
+        return f"it is concatenated as {dtype_of(concat)}"
+    if not 0 < (static(simplify(product(shape_of(concat)[axis:]))) or 0) <= _WIDEST:
+        return "it is concatenated into rows that are long, or not static"
+    return ""
 
 
 def _unshaped(block: Block, value: Expr) -> Expr:

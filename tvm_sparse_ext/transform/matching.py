@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from ..ir.bindings import callee_name
 from ..ir.scalars import Expr, as_expr, dtype_of, is_integer, same, same_shape, static, substitute
 from ..ir.values import attributes_of, constant_array, is_constant, known_shape, shape_of
 from ..op.dense import ELEMENTWISE, REDUCE
@@ -18,6 +19,12 @@ from .rewriting import Block
 
 def is_elementwise(value: Expr) -> bool:
     return has_trait(value, Trait.ELEMENTWISE)
+
+
+def name_of(value: Expr) -> str:
+    """The short name of a call's operator, or of its function if it is `elementwise`."""
+    own = attributes_of(value).get("function") if isinstance(value, relax.Call) else None
+    return own or callee_name(value).rpartition(".")[2]
 
 
 def function_call(block: Block, value: Expr, function: str) -> relax.Call | None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tvm
@@ -80,7 +81,7 @@ def _read_transposed(block: Block, value: Expr) -> Expr | None:
     transpose = block.maker(value.args[0], "permute_dims") if is_plain else None
     if transpose is None:
         return None
-    options = attributes_of(value) | {"order": order_of(transpose)}
+    options: dict[str, Any] = attributes_of(value) | {"order": order_of(transpose)}
     return op.packed_matmul(transpose.args[0], *value.args[1:], **options)
 
 
@@ -115,7 +116,7 @@ def _finite_array(block: Block, value: Expr) -> np.ndarray | None:
 def _fold_neighbours(block: Block, value: Expr) -> Expr | None:
     if not matching.is_elementwise(value):
         return None
-    name = attributes_of(value).get("function") or value.op.name.rpartition(".")[2]
+    name = matching.name_of(value)
     if name in ACTIVATIONS and dtype_of(value) == "float32":
         if (call := _open_product(block, value.args[0])) is not None:
             made = op.packed_matmul(*call.args, activation=name, **attributes_of(call))

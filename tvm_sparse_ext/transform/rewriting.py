@@ -46,7 +46,8 @@ _reasons: ContextVar[dict[str, str] | None] = ContextVar("reasons", default=None
 @contextmanager
 def noting_reasons() -> Iterator[dict[str, str]]:
     """Gives a dictionary in which the passes that run inside say, by node, why they declined."""
-    token = _reasons.set(reasons := {})
+    reasons: dict[str, str] = {}
+    token = _reasons.set(reasons)
     try:
         yield reasons
     finally:

@@ -1,6 +1,6 @@
 """Which operators treat the rows of a batch independently, and where those rows then lie."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from tvm import relax
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
         return simplify(product(shape[: self.axis]) * self.repeats)
 
 
-AxisMap = Mapping[int, int]
+AxisMap = dict[int, int]
 """From the axes of an operand to those of the result, for the axes along which element `i` of the
 result needs element `i` of the operand alone."""
 

@@ -112,9 +112,13 @@ class _Stacker:
         return self._forms.emit(op.gather(x, constant(np.array(places, "int32")), axis))
 
     def _through_operator(self, parts: list[Expr], axis: int) -> Expr | None:
-        calls, shape = [self._block.maker(part) for part in parts], shape_of(parts[0])
-        if (first := calls[0]) is None:
+        calls, shape = (
+            [x for part in parts if (x := self._block.maker(part)) is not None],
+            shape_of(parts[0]),
+        )
+        if len(calls) < len(parts):
             return None
+        first = calls[0]
         operands = [list(alike) for alike in zip(*(call.args for call in calls), strict=False)]
         tensors = (x for x in first.args if isinstance(x.ty, relax.TensorType))
         if not all(map(has_named_sizes, tensors)):
@@ -136,7 +140,7 @@ class _Stacker:
             return self._forms.broadcast(result, [*shape[:axis], len(parts), *shape[axis:]])
         if REDUCE.matches(first):
             return self._reductions(first, operands[0], axis)
-        return self._products(*operands, axis) if MATMUL.matches(first) else None
+        return self._products(operands[0], operands[1], axis) if MATMUL.matches(first) else None
 
     def _aligned(self, operands: list[Expr], axis_from_end: int) -> Expr:
         """Operands that broadcast to the parts, stacked so that they still do."""

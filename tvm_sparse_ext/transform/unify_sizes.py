@@ -99,9 +99,9 @@ class _Unifier:
             self._names = {k: older if v.same_as(newer) else v for k, v in self._names.items()}
             self._names[newer] = older
 
-    def _scalar(self, value: Dim) -> Expr:
+    def _scalar(self, value: Expr) -> Expr:
         if self._names.keys().isdisjoint(symbols_in([value])):
-            return as_expr(value)
+            return value
         result = simplify(substitute(value, self._names))
         return tirx.const(result, value.ty.dtype) if isinstance(result, int) else result
 
@@ -112,7 +112,7 @@ class _Unifier:
             return ty
         if not isinstance(ty, relax.TensorType | relax.ShapeType):
             return ty
-        sizes = list(map(self._scalar, known_shape(ty) or ()))
+        sizes = [self._scalar(as_expr(size)) for size in known_shape(ty) or ()]
         if isinstance(ty, relax.ShapeType):
             return relax.ShapeType(sizes)
         return tensor_type(sizes, ty.dtype)

@@ -6,30 +6,39 @@ a block are known when it starts, so its slots are laid out then, in one piece o
 
 from collections.abc import Sequence
 from ctypes import sizeof
+from typing import Any
 
+import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import relax, tirx
 
 from ...errors import OUT_OF_MEMORY
+from ...ir.bindings import callee_name
 from ...ir.scalars import (
     Dim,
     Expr,
     all_of,
     any_of,
+    as_expr,
     bit_length,
     clamp,
     const,
     equal,
     maximum,
     minimum,
+    plain,
     select,
+    substitute,
     symbol,
+    symbols_in,
 )
+from ...ir.values import known_shape
 from ...kernels.language.cpu_loops import CHUNKS, PARALLEL_WORK
 from ...kernels.language.float_mode import flushing
+from ...kernels.language.memory import byte_count
 from ...runtime.native.abi import Slot, Word
 from ..code import At, Code, Function
-from .frame import FRAME, WEIGHTS
+from .frame import FRAME, WEIGHTS, Shape, Tensor
 from .steps import Steps
 
 #: Of the largest tensor in a block. A few such fit the first cache, beside a stretch of weights.
@@ -40,6 +49,20 @@ _MOST_BLOCK_ROWS = 32 * _TILE_ROWS
 _LEAST_CYCLES, _AMPLE_CYCLES, _LEAST_ROWS = PARALLEL_WORK // 4, 4 * PARALLEL_WORK, 4 * _TILE_ROWS
 _MOST_CYCLES = 1 << 24  # for a row or of rows; more changes nothing, and might overflow
 _LINE = 64
+
+
+def kernel_results(body: relax.SeqExpr) -> list[Expr | None]:
+    """For each member of a body's tuple, the variable of the kernel that writes just that."""
+    values = {b.var: b.value for block in body.blocks for b in block.bindings}
+
+    def source(value: Expr) -> Expr:
+        made = values.get(value, value)
+        if callee_name(made) == "relax.reshape":
+            return source(made.args[0])
+        return source(made) if value in values and isinstance(made, tvm.ir.Var) else value
+
+    members = [source(x) for x in values[source(body.body)].fields]
+    return [x if callee_name(values.get(x)) == "relax.call_tir" else None for x in members]
 
 
 class BlockSteps(Steps):
@@ -56,15 +79,42 @@ class BlockSteps(Steps):
         #: For each slot, the sizes and types of the tensors that take turns in it.
         self._tenants: dict[int, dict[object, tuple[list[Dim], str]]] = {}
 
+    def enter(
+        self, function: relax.Function, row_sizes: Sequence[int]
+    ) -> tuple[Shape, list[Tensor], list[Tensor]]:
+        """The block's sizes, and its parts of the function's operands and results. The caller has
+        passed the whole sizes, and then the addresses of those tensors."""
+        names = list(function.params[0].ty.values)
+        whole, addresses = self.passed[: len(names)], self.passed[len(names) :]
+        sizes, skipped = dict(zip(names, whole, strict=True)), {}
+        for place in row_sizes:  # one that is not the number of rows is 1, and is not cut
+            is_cut = equal(whole[place], whole[row_sizes[0]])
+            sizes[names[place]] = self.kept(self.load(select(is_cut, self.row_count, whole[place])))
+            skipped[names[place]] = self.kept(self.load(select(is_cut, self.first_row, 0)))
+        self._add_function("sizes")
+
+        def part(address: Expr, ty: Any) -> Tensor:
+            dtype, shape = str(ty.dtype.dtype), list(map(as_expr, known_shape(ty) or ()))
+            if not skipped.keys().isdisjoint(symbols_in(shape)):
+                address += byte_count([substitute(size, sizes | skipped) for size in shape], dtype)
+            return Tensor(address, [plain(substitute(size, sizes)) for size in shape], dtype)
+
+        results = list(function.body.body.ty.fields)
+        tensors = list(map(part, addresses, [*(x.ty for x in list(function.params)[1:]), *results]))
+        return Shape(sizes.values()), tensors[: -len(results)], tensors[-len(results) :]
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        size = byte_count(target.sizes, target.dtype)
+        self.c.invoke("memcpy", *map(self.load, (target.address, source.address, size)))
+
     def make_room(self, slot: int, sizes: list[Dim], dtype: str, is_result: bool) -> None:
         key = tvm_ffi.StructuralKey([*sizes, dtype])
         self._tenants.setdefault(slot, {})[key] = sizes, dtype
 
-    def finish(self, prologue: str, body: str) -> str:
-        """Adds the function that runs a block, given the names of those that name its sizes and
-        that do its work. Gives its name."""
-        self.c = c = Code()
-        c.pass_on_error(c.invoke(prologue, FRAME, WEIGHTS, result="int32"))
+    def finish(self) -> str:
+        """Adds the function that lays out a block and takes its steps, and gives its name."""
+        body, c = self._add_function("steps"), self.c
+        c.pass_on_error(c.invoke(f"{self.name}.sizes", FRAME, WEIGHTS, result="int32"))
         starts, total, fits = {}, const(0), const(True, "bool")
         for slot, tenants in self._tenants.items():
             largest = const(0)
@@ -82,9 +132,9 @@ class BlockSteps(Steps):
         status = c.invoke(body, FRAME, WEIGHTS, result="int32")
         c.free(memory)
         c.pass_on_error(status)
-        return self.add_function("block")
+        return self._add_function("block")
 
-    def add_function(self, role: str) -> str:
+    def _add_function(self, role: str) -> str:
         """Makes a function of the steps so far, and gives its name."""
         name = f"{self.name}.{role}"
         self.functions[name] = Function(name, [FRAME, WEIGHTS], self.c.finish(), self.c)

@@ -19,7 +19,6 @@ from ...ir.scalars import (
     as_expr,
     as_index,
     dtype_of,
-    equal,
     plain,
     product,
     select,
@@ -36,7 +35,7 @@ from ...op.loops import LOOP, ROW, WRITE_ROWS
 from ...op.rows import MAP_ROWS
 from ...runtime.signature import TensorSpec
 from ..code import Function, module_of
-from .blocks import BlockSteps, call_in_blocks
+from .blocks import BlockSteps, call_in_blocks, kernel_results
 from .frame import FRAME, WEIGHTS, Shape, Tensor
 from .kernels import Kernel, NeedsTheVm
 from .moves import Moves
@@ -127,22 +126,6 @@ def _result_variables(bindings: Sequence[relax.Binding], result: Expr) -> set[Ex
         if binding.var in found and not is_own:
             found.update(variables_in(value.args[0] if AFTER.matches(value) else value))
     return found
-
-
-def _kernel_results(body: relax.SeqExpr) -> list[Expr | None]:
-    """For each member of a body's tuple, the variable of the kernel that writes just that."""
-    values = {b.var: b.value for block in body.blocks for b in block.bindings}
-
-    def source(value: Expr) -> Expr:
-        while (
-            isinstance(made := values.get(value), tvm.ir.Var)
-            or callee_name(made) == "relax.reshape"
-        ):
-            value = made if isinstance(made, tvm.ir.Var) else made.args[0]
-        return value
-
-    members = [source(x) for x in values[source(body.body)].fields]
-    return [x if callee_name(values.get(x)) == _KERNEL else None for x in members]
 
 
 @dataclass
@@ -365,38 +348,15 @@ class _Writer:
         """Writes the function of a `map_rows` for one block, and gives the name of that."""
         steps, function = self.steps, self._mod[call.args[0]]
         assert isinstance(steps, BlockSteps)
-        own = list(function.params[0].ty.values)
-        whole, addresses = steps.passed[: len(own)], steps.passed[len(own) :]
-        row_sizes = attributes_of(call)["row_sizes"]
-        sizes, skipped = list(whole), {}
-        for place in row_sizes:  # one that is not the number of rows is 1, and is not cut
-            is_cut = steps.load(equal(whole[place], whole[row_sizes[0]]))
-            sizes[place] = steps.kept(steps.load(select(is_cut, steps.row_count, whole[place])))
-            skipped[own[place]] = steps.kept(steps.load(select(is_cut, steps.first_row, 0)))
-        prologue, scope = steps.add_function("sizes"), dict(zip(own, sizes, strict=True))
-
-        def in_block(address: Expr, ty: Any) -> Tensor:
-            dtype = str(ty.dtype.dtype)
-            if any(size in skipped for size in symbols_in([ty])):
-                address += byte_count(self._shape(ty, scope | skipped), dtype)
-            return Tensor(address, self._shape(ty, scope), dtype)
-
-        types = list(function.body.body.ty.fields)
-        tensors = list(
-            map(in_block, addresses, [*(x.ty for x in list(function.params)[1:]), *types])
-        )
-        operands, outputs = tensors[: -len(types)], tensors[-len(types) :]
-        sources = _kernel_results(function.body)
+        sizes, operands, outputs = steps.enter(function, attributes_of(call)["row_sizes"])
+        sources = kernel_results(function.body)
         self._destinations = dict(zip(reversed(sources), reversed(outputs), strict=True))
         with steps.sequence():
-            results = self._inline(call.args[0], [Shape(sizes), *operands], False)
+            results = self._inline(call.args[0], [sizes, *operands], False)
             for result, output, source in zip(results, outputs, sources, strict=True):
                 if source is None or self._destinations[source] is not output:
-                    size = byte_count(output.sizes, output.dtype)
-                    steps.c.invoke(
-                        "memcpy", *map(steps.load, (output.address, result.address, size))
-                    )
-        return steps.finish(prologue, steps.add_function("steps"))
+                    steps.copy(result, output)
+        return steps.finish()
 
     def _name_sizes(self, value: Any, ty: Any, scope: Scope) -> None:
         """Gives the new symbols of a type their values."""

@@ -18,11 +18,11 @@ _WIDEST_UNROLLED = 128
 
 
 class Column(NamedTuple):
-    """`count` runs of `width` elements in each row. Without `ids` they are the source's own."""
+    """Some runs of `width` elements in each row. Without `ids` they are the source's own."""
 
     source: te.Tensor
     ids: te.Tensor | None
-    count: int
+    runs: int
     width: int
     node: str = ""
 
@@ -32,7 +32,7 @@ class _Kind(NamedTuple):
 
     dtype: str
     id_dtype: str | None
-    count: int
+    runs: int
     width: int
 
 
@@ -52,9 +52,9 @@ def join_columns(columns: Sequence[Column], rows: Dim, dtype: str) -> te.Tensor:
     total = 0
     for own in columns:
         id_dtype = None if own.ids is None else str(own.ids.dtype)
-        kind = _Kind(str(own.source.dtype), id_dtype, own.count, own.width)
+        kind = _Kind(str(own.source.dtype), id_dtype, own.runs, own.width)
         kinds.setdefault(kind, []).append((own, total))
-        total += own.count * own.width
+        total += own.runs * own.width
 
     def body(k: Primitives, *buffers: Buffer) -> None:
         buffer_of, out = dict(zip(tensors, buffers, strict=False)), k.flat(buffers[-1])
@@ -68,16 +68,16 @@ def join_columns(columns: Sequence[Column], rows: Dim, dtype: str) -> te.Tensor:
             for kind, table in tables.items():
                 with k.loop(0, table.shape[0]) as number:
                     column = _Reader(k, kind, table, number)
-                    with k.loop(first, end) as row, k.loop(0, kind.count) as run:
+                    with k.loop(first, end) as row, k.loop(0, kind.runs) as run:
                         place = k.let(row * total + column.offset + run * kind.width)
-                        column.copy(row * kind.count + run, out, place, has_failed)
+                        column.copy(row * kind.runs + run, out, place, has_failed)
 
         k.map([(rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS], write, minimum(rows, _BLOCK_ROWS) * total)
         with k.if_(has_failed[0] > 0):
             for kind, table in tables.items():
                 if kind.id_dtype:
                     with k.loop(0, table.shape[0]) as number:
-                        _Reader(k, kind, table, number).refuse_bad_id(rows * kind.count)
+                        _Reader(k, kind, table, number).refuse_bad_id(rows * kind.runs)
 
     return opaque("join_columns", tensors, [([rows, total], dtype)], body)[0]
 

@@ -199,7 +199,7 @@ class _Writer:
 
     def _row_pieces(self, stage: Stage) -> list[tuple[int, _Lane]]:
         """The starts and the lanes of vectors that cover a row, if the stage suits them."""
-        width = static(stage.output.shape[-1]) if stage.axes else None
+        width = (static(stage.output.shape[-1]) or 0) if stage.axes else 0
         if not self._has_vectors(stage) or width not in _VECTOR_ROWS:
             return []
         if width < _SHORTEST_VECTOR:  # LLVM widens this one

@@ -69,19 +69,29 @@ def for_each_word(k: Builder, length: Expr, visit: Callable[[Expr], None]) -> No
         offset.add(32)
 
 
+def first_bytes(k: Builder, text: String) -> Expr:
+    """A string of under 8 bytes as a uint64, in one load and with no branch on its length."""
+    word, size = k.cell(const(0, "uint64")), text.data.shape[0]
+    with k.if_(size >= 8):
+        start = k.let(minimum(text.start, size - 8))
+        word.set(
+            read_word(text.data, start, 8) >> (((text.start - start) & 7) * 8).astype("uint64")
+        )
+    with k.else_(), k.loop(0, text.length) as i:
+        word.set(word.get() | text.word(i, 1) << (i * 8).astype("uint64"))
+    return k.let(word.get() & ((const(1) << (text.length & 7) * 8) - 1).astype("uint64"))
+
+
 def are_equal(k: Builder, left: String, right: String) -> Expr:
     same_length, length = k.let(equal(left.length, right.length)), left.length
-    difference, offset = k.cell(const(0, "uint64")), k.cell(0)
+    difference = k.cell(first_bytes(k, left) ^ first_bytes(k, right))
 
-    def compare(at: Expr, size: int = 8) -> None:
-        difference.set(difference.get() | left.word(at, size) ^ right.word(at, size))
+    def compare(at: Expr) -> None:
+        difference.set(difference.get() | left.word(at) ^ right.word(at))
 
-    with k.if_(all_of(same_length, length < 8)), k.while_(offset.peek() < length):
-        compare(offset.get(), 1)
-        offset.add(1)
-    with k.if_(all_of(same_length, length >= 8)):
+    with k.if_(same_length & (length >= 8)):
         for_each_word(k, length, compare)
-    return k.let(all_of(same_length, equal(difference.get(), const(0, "uint64"))))
+    return k.let(same_length & equal(difference.get(), const(0, "uint64")))
 
 
 def is_before(k: Builder, left: String, right: String) -> Expr:

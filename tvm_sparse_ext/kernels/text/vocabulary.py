@@ -9,7 +9,7 @@ from ...ir.scalars import Buffer, Expr, all_of, bit_length, const, equal, minimu
 from ...ir.workarounds import signed
 from ..language.primitives import FIBONACCI, Primitives
 from ..language.stage import opaque
-from .spans import String, are_equal, for_each_word, read_word
+from .spans import String, are_equal, first_bytes, for_each_word
 from .strings import HASH_COST
 
 _PROBES = 2  # so many keys of a bucket are compared without a branch
@@ -52,16 +52,9 @@ def find_key(k: Primitives, starts: Buffer, keys: Buffer, key: Expr) -> Expr:
 
 def string_key(k: Primitives, text: String) -> Expr:
     """An int64 for a string. That of a short one is its bytes and its length, and so no other's."""
-    key, size = k.cell(const(0, "uint64")), text.data.shape[0]
+    key = k.cell(const(0, "uint64"))
     with k.if_(text.length < _WORD):
-        with k.if_(size >= _WORD):  # one load, and no branch on the length
-            start = k.let(minimum(text.start, size - _WORD))
-            skipped = (((text.start - start) & 7) * 8).astype("uint64")
-            key.set(read_word(text.data, start, _WORD) >> skipped)
-        with k.else_(), k.loop(0, text.length) as i:
-            key.set(key.get() | text.word(i, 1) << (i * 8).astype("uint64"))
-        mask = (const(1) << (text.length & 7) * 8) - 1
-        key.set(key.get() & mask.astype("uint64") | (text.length << 56).astype("uint64"))
+        key.set(first_bytes(k, text) | (text.length << 56).astype("uint64"))
     with k.else_():
         key.set(text.length.astype("uint64"))
         for_each_word(k, text.length, lambda at: key.set(k.mixed(key.get() ^ text.word(at))))
