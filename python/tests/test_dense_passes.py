@@ -111,9 +111,10 @@ def test_inspect_says_where_blocks_end():
         hidden = tf.nn.relu(tf.gather(normal(9, 8), ids) @ normal(8, 8)) @ normal(8, 8)
         return hidden - tf.reduce_mean(hidden, 0)
 
-    reason, copied = described(trace(function, ([None], "int32")))["not fused"]
+    lines = described(trace(function, ([None], "int32")))
+    [copied], [end] = lines["not fused"], lines["where blocks of rows end"]
     assert copied.endswith("its rows are copied out, for packed_matmul")
-    assert reason.startswith("reduce: blocks of rows end here") and "independently" in reason
+    assert end == "reduce: it does not treat the rows of the batch independently"
 
 
 @pytest.mark.parametrize("pool", [tf.reduce_sum, tf.reduce_mean, tf.reduce_max])
@@ -137,6 +138,15 @@ def test_chains_for_each_feature_become_one():
     assert_outputs(tse.compile(traced)(named(normal(70, 5))), oracle(function, normal(70, 5)))
 
 
+def test_narrow_products_of_one_input_become_one():
+    def function(x):
+        return [tf.nn.softmax(x @ normal(9, columns)) for columns in (3, 2, 5, 16)]
+
+    traced = trace(function, ([None, 9], "float32"))
+    assert optimized_operators(traced).count("packed_matmul") == 2
+    assert_outputs(tse.compile(traced)(named(normal(70, 9))), oracle(function, normal(70, 9)))
+
+
 def test_heads_are_read_in_place():
     def function(x):
         q, k, v = (tf.concat(tf.split(x @ normal(12, 12 + i)[:, :12], 4, 2), 0) for i in range(3))
@@ -145,7 +155,7 @@ def test_heads_are_read_in_place():
 
     traced = trace(function, ([None, 5, 12], "float32"))
     assert not {"concat", "window", "join_columns"} & set(optimized_operators(traced))
-    assert not described(traced)["not fused"]
+    assert not described(traced)["where blocks of rows end"]
     model = tse.compile(traced)
     for x in (normal(1, 5, 12), normal(301, 5, 12)):
         assert_outputs(model(named(x)), oracle(function, x))

@@ -122,3 +122,17 @@ def test_the_exponential_over_its_whole_range(fused_with):
     expected[expected < np.finfo("float32").tiny] = 0
     np.testing.assert_array_max_ulp(actual[:-4], expected, 2)
     np.testing.assert_array_equal(actual[-4:], [np.inf, np.inf, 0, np.nan])
+
+
+def test_tanh_and_the_sigmoid_over_their_whole_range():
+    x = np.float32(
+        [*np.linspace(-100, 100, 200_001), *np.geomspace(1e-30, 1, 999), np.inf, -np.inf]
+    )
+    outputs = tse.compile(trace(lambda x: (tf.tanh(x), tf.sigmoid(x)), ([None], "float32")))(x0=x)
+    (tanh, sigmoid), wide = outputs.values(), np.float64(x)
+    np.testing.assert_allclose(tanh, np.tanh(wide), rtol=1e-6)
+    np.testing.assert_allclose(sigmoid, 1 / (1 + np.exp(-wide)), rtol=1e-6, atol=1.2e-38)
+    assert (
+        np.array_equal(tanh[np.abs(x) > 10], np.sign(x[np.abs(x) > 10])) and np.abs(tanh).max() == 1
+    )
+    assert set(sigmoid[np.abs(x) > 88]) == {0, 1}

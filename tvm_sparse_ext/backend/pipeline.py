@@ -48,6 +48,7 @@ def optimize(target: Target | None = None, tables: str = "float32") -> tvm.trans
         transform.NarrowTables(tables),
         transform.HoistProjections(),
         transform.ViewRows(),
+        transform.MergeMatmuls(),
         transform.PackMatmuls(),
         transform.FuseRetrieval(),
         transform.SinkWindows(),

@@ -109,12 +109,14 @@ def describe_kernels(
     """Lines that list the fused lookups, what did not fuse and why, and the kernels."""
     with noting_reasons() as reasons:
         optimized = pipeline.optimize(target, tables)(mod)
+    with noting_reasons() as ends:
         lowered = pipeline.write_kernels(target)(pipeline.block_rows(target)(optimized))
     lookups = [line for call in _calls(optimized) for line in _lookup_lines(call)]
     rewrite_blocks(optimized["main"], lambda block: _note_gathers(block, lookups, reasons))
     return {
         "fused lookups": lookups,
         "not fused": [f"{node}: {why}" for node, why in reasons.items()],
+        "where blocks of rows end": [f"{node}: {why}" for node, why in ends.items()],
         "kernels": _kernel_lines(lowered, "main"),
     }
 

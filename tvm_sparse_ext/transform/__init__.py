@@ -13,6 +13,7 @@ from .hoist_projections import HoistProjections
 from .join_columns import JoinColumns
 from .lower_calls import BoundAllocations, DropOrdering
 from .merge_checks import MergeChecks
+from .merge_matmuls import MergeMatmuls
 from .merge_shards import MergeShards
 from .narrow_tables import NarrowTables
 from .pack_matmuls import PackMatmuls
@@ -39,6 +40,7 @@ __all__ = [
     "HoistProjections",
     "JoinColumns",
     "MergeChecks",
+    "MergeMatmuls",
     "MergeShards",
     "NarrowTables",
     "PackMatmuls",

@@ -106,7 +106,7 @@ class _Planner:
                 continue
             for variable in variables_in(binding.value):
                 if self._release(variable) and (reason := self._obstacle(binding.value)):
-                    Declined(binding.value, f"blocks of rows end here, since {reason}").note()
+                    Declined(binding.value, reason).note()
             self._block.carry(binding)
         while self._held:
             self._release(next(iter(self._held)))

@@ -39,6 +39,7 @@ from ...kernels.language.memory import byte_count
 from ...runtime.native.abi import Slot, Word
 from ..code import At, Code, Function
 from .frame import FRAME, WEIGHTS, Shape, Tensor
+from .kernels import NeedsTheVm
 from .steps import Steps
 
 #: Of the largest tensor in a block. A few such fit the first cache, beside a stretch of weights.
@@ -76,6 +77,7 @@ class BlockSteps(Steps):
         self.first_row, self.row_count, *self.passed = (
             self.frame.new_word() for _ in range(2 + passed)
         )
+        self._known: set[Expr] = set()
         #: For each slot, the sizes and types of the tensors that take turns in it.
         self._tenants: dict[int, dict[object, tuple[list[Dim], str]]] = {}
 
@@ -92,6 +94,7 @@ class BlockSteps(Steps):
             sizes[names[place]] = self.kept(self.load(select(is_cut, self.row_count, whole[place])))
             skipped[names[place]] = self.kept(self.load(select(is_cut, self.first_row, 0)))
         self._add_function("sizes")
+        self._known = set(sizes.values())
 
         def part(address: Expr, ty: Any) -> Tensor:
             dtype, shape = str(ty.dtype.dtype), list(map(as_expr, known_shape(ty) or ()))
@@ -108,6 +111,8 @@ class BlockSteps(Steps):
         self.c.invoke("memcpy", *map(self.load, (target.address, source.address, size)))
 
     def make_room(self, slot: int, sizes: list[Dim], dtype: str, is_result: bool) -> None:
+        if not self._known.issuperset(symbols_in(sizes)):
+            raise NeedsTheVm("a size is found out inside a block of rows")
         key = tvm_ffi.StructuralKey([*sizes, dtype])
         self._tenants.setdefault(slot, {})[key] = sizes, dtype
 

@@ -70,7 +70,7 @@ def sigmoid(x: Expr, keep: Keep = _in_place) -> Expr:
 
 
 def tanh(x: Expr, keep: Keep = _in_place) -> Expr:
-    bounded = _within(x, -9, 9, keep)
+    bounded = _within(x, -10, 10, keep)  # where the fit is safely past 1, so the result is just 1
     square = keep(bounded * bounded)
     ratio = bounded * polynomial(square, _TANH_TOP) / polynomial(square, _TANH_BOTTOM)
     return _within(keep(ratio), -1, 1, keep)
