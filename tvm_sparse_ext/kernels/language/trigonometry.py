@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from ...ir.scalars import Expr, dtype_of, equal, select
+from ...ir.targets import on_gpu
 from .scalar import FUNCTIONS, c_function, flushed, like, listed, log1p, multiply, polynomial
 
 
@@ -30,6 +31,8 @@ def _with_sign_of(x: Expr, size: Expr) -> Expr:
 
 def _either(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     """`select` by masks. TVM makes branches of those, and LLVM does not undo this many."""
+    if on_gpu():  # where TVM cannot take the bits of a constant
+        return select(condition, chosen, otherwise)
     mask = -condition.astype(dtype_of(_bits(chosen)))
     return tirx.reinterpret(dtype_of(chosen), _bits(chosen) & mask | _bits(otherwise) & ~mask)
 
