@@ -18,7 +18,7 @@ def export(kind, folder):
     import tensorflow as tf
 
     root = tf.Module()
-    if kind == "table":
+    if kind.startswith("table"):
         root.table = tf.Variable(tf.ones([ROWS, WIDTH]))
         spec = tf.SparseTensorSpec([None, None], tf.int64)
         serve = tf.function(lambda x: tf.nn.safe_embedding_lookup_sparse(root.table, x), [spec])
@@ -31,13 +31,16 @@ def export(kind, folder):
     tf.saved_model.save(root, f"{folder}/saved", serve)
 
 
-def compile_and_save(_kind, folder):
-    tse.compile(f"{folder}/saved").save(f"{folder}/model.tvm")
+def compile_and_save(kind, folder):
+    tables = "int8" if "int8" in kind else "float32"
+    tse.compile(f"{folder}/saved", tables=tables).save(f"{folder}/model.tvm")
 
 
 def load_and_call(kind, folder, verify=True):
-    given, expected = ([[ROWS - 1]], 1) if kind == "table" else (["word number 4321"], 4321)
-    assert np.all(tse.load(f"{folder}/model.tvm", verify=verify)(x=given)["output_0"] == expected)
+    given, expected = ([[ROWS - 1]], 1) if "table" in kind else (["word number 4321"], 4321)
+    assert np.allclose(
+        tse.load(f"{folder}/model.tvm", verify=verify)(x=given)["output_0"], expected, 0, 1e-5
+    )
 
 
 def load_unverified(kind, folder):
@@ -45,7 +48,7 @@ def load_unverified(kind, folder):
 
 
 def rows():
-    for kind in ("table", "vocabulary"):
+    for kind in ("table", "table as int8", "vocabulary"):
         with tempfile.TemporaryDirectory() as folder:
             printed = [
                 subprocess.check_output([sys.executable, __file__, step, kind, folder], text=True)

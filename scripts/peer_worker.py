@@ -68,8 +68,15 @@ def onnx_runtime(path):
     feeds = [value.name for value in session.get_inputs()]
     fetches = [value.name for value in session.get_outputs()]
 
+    @functools.cache
+    def keys(names):
+        """The converter may have made the names lower case."""
+        by_lower = {name.lower(): name for name in names}
+        return [(feed, feed if feed in names else by_lower[feed]) for feed in feeds]
+
     def run(inputs):
-        return dict(zip(fetches, session.run(None, {n: inputs[n] for n in feeds}), strict=True))
+        given = {feed: inputs[name] for feed, name in keys(tuple(inputs))}
+        return dict(zip(fetches, session.run(None, given), strict=True))
 
     run.takes_text = True
     return run

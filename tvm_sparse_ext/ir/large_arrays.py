@@ -23,7 +23,7 @@ def memory_bytes() -> int:
 
 def is_too_large(size: int) -> bool:
     """Whether so many bytes should lie in a file, since a model has more than one tensor."""
-    return size > memory_bytes() // 8
+    return size > memory_bytes() // 4
 
 
 def new_array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

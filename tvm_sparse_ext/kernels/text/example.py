@@ -25,7 +25,7 @@ STEPS = "steps"
 """Stands for the dtype of a FeatureList, whose values are the spans of its Features."""
 
 _MALFORMED = -1
-_RECORD_COST = 2000
+_RECORD_COST, _FEATURE_COST = 2000, 100
 
 
 class Rule(IntEnum):
@@ -268,7 +268,7 @@ def sparse_feature(
 
             _read_values(k, data, spans[own, row], dtype, store)
 
-        k.map([batch], read, 32)
+        k.map([batch], read, _FEATURE_COST)
 
     outputs = [([count, 2], "int64"), ([count], stored_dtype(dtype))]
     return opaque("sparse_feature", [data, spans, starts, place], outputs, body)
@@ -290,7 +290,7 @@ def dense_feature(
                 k, data, spans[place[()], row], dtype, lambda j, x: k.store(out, [row, j], x)
             )
 
-        k.map([batch], read, 32 + width)
+        k.map([batch], read, _FEATURE_COST + width)
 
     outputs = [([batch, width], stored_dtype(dtype))]
     return opaque("dense_feature", [data, spans, place, default], outputs, body)[0]

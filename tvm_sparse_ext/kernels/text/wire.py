@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tvm import te, tirx
 
 from ...ir.scalars import Buffer, Dim, Expr, all_of, any_of, const, equal, minimum, negate, select
-from ...ir.workarounds import signed
+from ...ir.workarounds import rarely, signed
 from ..language.builder import Builder
 from ..language.primitives import Primitives
 from .spans import String, span
@@ -38,15 +38,23 @@ class WireReader:
 
     def varint(self, end: Expr) -> Expr:
         k = self.k
-        value, shift, byte = k.cell(const(0, "uint64")), k.cell(0), k.cell(128)
-        with k.while_(byte.peek() >= 128):
-            byte.set(select(shift.get() < 64, self.peek(end), -1))
-            self.position.add(1)
-            bits = (byte.get() & 127).astype("uint64") << (shift.get() & 63).astype("uint64")
-            value.set(value.get() | bits)
-            shift.add(7)
-        self.require(byte.get() >= 0, end)
-        return k.cell(signed(value.get())).get()
+        value = k.cell(self.peek(end))
+        self.position.add(1)
+        with k.if_(rarely((value.get() & 128) > 0)):  # a longer one, or the end
+            word, shift, byte = (
+                k.cell((value.get() & 127).astype("uint64")),
+                k.cell(7),
+                k.cell(value.get()),
+            )
+            with k.while_(byte.peek() >= 128):
+                byte.set(select(shift.get() < 64, self.peek(end), -1))
+                self.position.add(1)
+                bits = (byte.get() & 127).astype("uint64") << (shift.get() & 63).astype("uint64")
+                word.set(word.get() | bits)
+                shift.add(7)
+            self.require(byte.get() >= 0, end)
+            value.set(signed(word.get()))
+        return value.get()
 
     def end_of(self, length: Dim, end: Expr) -> Expr:
         """Where the next `length` bytes end."""
