@@ -12,7 +12,7 @@ from .errors import InvalidModelError
 from .frontend.importers import from_tensorflow, from_tflite, is_tflite_source
 from .frontend.interface import tensor_spec
 from .limits import DEFAULT_MEMORY_LIMIT
-from .runtime.loading import model_of
+from .runtime.loading import check_options, model_of
 from .runtime.model import Model
 from .runtime.signature import ATTRIBUTE, Signature
 from .transform.narrow_tables import check_table_kind
@@ -25,6 +25,7 @@ def compile(
     tables: str = "float32",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     threads: int | None = None,
+    device: int = 0,
     progress: Callable[[str], None] = lambda stage: None,
     show: Show | None = None,
     **importer_options: Any,
@@ -35,15 +36,16 @@ def compile(
     architecture such as `"sm_90"`, or a full TVM target, cross-compiles.
     `tables` of `"float16"` or `"int8"` stores embedding tables so, which loses precision.
     The model refuses inputs that need a tensor of more than `memory_limit` bytes.
-    `threads` is as for `load`. `progress` is called with the name of each stage, and `show` with
-    that of each phase and the module after it. Other options go to the importer.
+    `threads` and `device` are as for `load`. `progress` is called with the name of each stage, and
+    `show` with that of each phase and the module after it. Other options go to the importer.
     """
     resolved = targets.resolve(target)
     check_table_kind(tables)
+    check_options(threads, device, resolved.kind.name)
     progress("importing")
     mod = import_model(source, **importer_options)
     artefact = build(mod, signature_of(mod), resolved, memory_limit, progress, show, tables)
-    return model_of(artefact, threads)
+    return model_of(artefact, threads, device)
 
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:

@@ -29,3 +29,11 @@ OUT_OF_MEMORY = "these inputs need a tensor over the model's memory limit, or th
 
 ON_CONSTANTS = "(fed by constants alone)"
 """Follows the name of a node that no input reaches. If that fails, the model is at fault."""
+
+CUDA_DRIVER = "libcuda.so.1"
+# Templates for both printf and Python's `%`.
+NO_CUDA_DRIVER = "the model is for cuda, and this machine has no CUDA driver: %s"
+NO_CUDA_DEVICE = "the model is for cuda, and this machine has no CUDA device %ld: %s"
+OLD_CUDA_DRIVER = (
+    "the NVIDIA driver is too old: it supports CUDA %ld.%ld, and the model needs CUDA %ld"
+)

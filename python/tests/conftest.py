@@ -8,8 +8,16 @@ if "TVM_SPARSE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="tvm-sparse-cache-")
     os.environ["TVM_SPARSE_CACHE_DIR"] = _cache.name
 
+import cuda_standin
 import hypothesis
 import pytest
+
+from tvm_sparse_ext.runtime import cuda_driver
+
+# Before TVM is imported, which looks for CUDA once. Workers inherit it.
+if cuda_standin.can_build() and cuda_driver.architecture() is None:
+    _standin = tempfile.TemporaryDirectory(prefix="cuda-standin-")
+    cuda_standin.activate(_standin.name)
 
 hypothesis.settings.register_profile(
     "seeded",

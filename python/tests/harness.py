@@ -1,5 +1,6 @@
 """Compiles a model in one of the ways that users do, and compares it with TensorFlow."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import textwrap
 
-import emulation
+import cuda_standin
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -21,11 +22,11 @@ from tvm_sparse_ext.runtime import strings
 from tvm_sparse_ext.runtime.inputs.arrays import as_arguments
 from tvm_sparse_ext.runtime.native.model import NativeModel
 from tvm_sparse_ext.runtime.vm import threads
+from tvm_sparse_ext.runtime.vm.tvm_runtime import to_array
 
-REAL_CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")
-)
-TARGETS = ["llvm", "emulated cuda", REAL_CUDA]
+needs_cuda = pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device, and no stand-in")
+CUDA = pytest.param("cuda", marks=needs_cuda)
+TARGETS = ["llvm", CUDA]
 TENSORFLOW_ERRORS = (
     tf.errors.InvalidArgumentError,
     tf.errors.InternalError,
@@ -63,11 +64,56 @@ def on_the_vm(executable, mod, device):
 
 
 def tuned(source, target="llvm", **options):
-    if target == "emulated cuda":
-        return emulation.in_both_orders(emulation.emulated_model(source, **options))
     model = tse.compile(source, target, **options)
-    assert isinstance(model, NativeModel) == (target == "llvm")
-    return model
+    assert isinstance(model, NativeModel)
+    return in_every_way(model) if target == "cuda" else model
+
+
+def on_gpu(array, device=0):
+    return tvm.runtime.tensor(np.array(array), tvm.cuda(device))
+
+
+def on_host(outputs):
+    return {k: x if isinstance(x, np.ndarray) else to_array(x) for k, x in outputs.items()}
+
+
+def in_every_way(model):
+    """Calls a cuda model with its inputs on the host and on the device, and on the stand-in with
+    its threads in each order. All must give the same bits, or the same error."""
+
+    def outcome(inputs, order):
+        is_ordered = cuda_standin.is_active()
+        with cuda_standin.setting("order", order) if is_ordered else contextlib.nullcontext():
+            try:
+                return on_host(model(inputs))
+            except tse.InvalidInputError as error:
+                return error
+
+    def moved(inputs):
+        numbers = {s.name: s for s in model.signature.used_inputs if s.dtype != "string"}
+        fit = (k for k, x in inputs.items() if k in numbers and isinstance(x, np.ndarray))
+        fit = (k for k in fit if inputs[k].dtype == numbers[k].dtype)
+        return inputs | {k: on_gpu(inputs[k]) for k in fit if not model.signature.shaped_like}
+
+    def comparable(result):
+        if isinstance(result, Exception):
+            return str(result)
+        return {
+            k: x.tolist() if x.dtype == object else (x.shape, x.tobytes())
+            for k, x in result.items()
+        }
+
+    def run(inputs=None, **named):
+        inputs = {**(inputs or {}), **named}
+        first = outcome(inputs, cuda_standin.FORWARD)
+        assert comparable(outcome(moved(inputs), cuda_standin.BACKWARD)) == comparable(first)
+        assert comparable(outcome(inputs, cuda_standin.SCRAMBLED)) == comparable(first)
+        if isinstance(first, Exception):
+            raise first
+        return first
+
+    run.signature, run.model = model.signature, model
+    return run
 
 
 BUILDS = {"stock": stock, "tuned": tuned}

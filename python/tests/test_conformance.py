@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from cases import CASES
 from cases.table import Bad, Fixed
-from harness import BUILDS, REAL_CUDA, assert_agrees, named, oracle, trace
+from harness import BUILDS, assert_agrees, named, needs_cuda, oracle, trace
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.frontend.convert import CONVERTERS
@@ -51,21 +51,17 @@ CORE = ("SparseReshape", "SparseFillEmptyRows", "MatrixSetDiag", "SparseToDense"
 def is_chosen(name, row, shapes, build, target):
     """Every row runs tuned on llvm, and those of the core operators in each way on llvm. Builds
     take the time, so by default the rest runs the rows that share the first row's build."""
-    everywhere = target == "cuda" or ALL_ROWS
     on_llvm = name.startswith(CORE) or (shapes, build) == ("dynamic", "tuned")
     shares_build = row_types(row, shapes) == row_types(CASES[name].rows[0], shapes)
-    return everywhere or (target == "llvm" and on_llvm) or shares_build
+    return ALL_ROWS or (target == "llvm" and on_llvm) or shares_build
 
 
+CUDA_SHAPES = ("dynamic", "static") if ALL_ROWS else ("dynamic",)
 WAYS = [
     ("dynamic", "stock", "llvm"),
     ("static", "tuned", "llvm"),
     ("dynamic", "tuned", "llvm"),
-    ("dynamic", "tuned", "emulated cuda"),
-    *(
-        pytest.param(shapes, "tuned", "cuda", marks=REAL_CUDA.marks)
-        for shapes in ("static", "dynamic")
-    ),
+    *(pytest.param(shapes, "tuned", "cuda", marks=needs_cuda) for shapes in CUDA_SHAPES),
 ]
 
 

@@ -15,6 +15,7 @@ from harness import (
     assert_agrees,
     assert_outputs,
     named,
+    needs_cuda,
     oracle,
     served,
     trace,
@@ -52,7 +53,11 @@ def on_a_small_stack(function):
 
 @pytest.mark.parametrize(
     ("build", "target", "rounds"),
-    [("tuned", "llvm", 3_000_000), ("stock", "llvm", 30_000), ("tuned", "emulated cuda", 5_000)],
+    [
+        ("tuned", "llvm", 3_000_000),
+        ("stock", "llvm", 30_000),
+        pytest.param("tuned", "cuda", 5_000, marks=needs_cuda),
+    ],
 )
 def test_a_long_loop_takes_little_stack(build, target, rounds):
     model = BUILDS[build](tse.from_tensorflow(trace(count_to, ([], "int32"))), target)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from cases.table import integers, normal
-from harness import assert_agrees, assert_close, named, oracle, save, trace, tuned
+from harness import TARGETS, assert_agrees, assert_close, named, oracle, save, trace, tuned
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -48,7 +48,7 @@ def with_bad_id(bad):
     return np.int32([[0, 1, 2], [3, bad, 4]])
 
 
-@pytest.mark.parametrize("target", ["llvm", "emulated cuda"])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kind", ["float16", "int8"])
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_on_request(tmp_path, name, kind, target):

@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
+from ..ir.targets import program_target
 from ..ir.values import constant_array
 from ..limits import DEFAULT_MEMORY_LIMIT
 from ..runtime.artefact import Artefact
@@ -60,7 +61,7 @@ def build(
 def vm_artefact(lowered: Lowered, signature: Signature, target: Target) -> Artefact:
     executable = vm.generate(lowered.mod, target)
     platform = targets.vm_platform_of(target, lowered.host_inputs)
-    kernels = targets.device_code(executable, target)
+    kernels = vm.device_code(executable, target)
     return Artefact(signature, platform, vm.link(executable), lowered.weights, kernels)
 
 
@@ -75,6 +76,7 @@ def lower_to_program(
     dtypes = {spec.dtype for spec in (*signature.used_inputs, *signature.outputs)}
     if not targets.has_runtime(target) or not dtypes.issubset(abi.TYPES):
         raise NeedsTheVm("the runtime library is not for this target or these types")
+    target = program_target(target)
     mod, weights = model_interface.for_program(
         pipeline.block_rows(target)(optimized), signature.unused
     )

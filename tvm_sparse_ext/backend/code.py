@@ -225,7 +225,8 @@ class Routine:
     """
 
     def __init__(self, write: Callable[..., None]) -> None:
-        self._write, self.name = write, f"tse.{write.__name__.strip('_')}"
+        family = "gpu_" if ".gpu." in write.__module__ else ""
+        self._write, self.name = write, f"tse.{family}{write.__name__.strip('_')}"
         self._parameters = list(inspect.signature(write).parameters.values())[1:]
         self.__doc__ = write.__doc__
 

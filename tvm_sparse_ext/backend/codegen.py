@@ -2,9 +2,13 @@
 knows most about TVM's own pipeline."""
 
 import functools
+import os
 import re
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
@@ -16,6 +20,7 @@ from ..ir.functions import kernel_with_body, never_inlined
 from ..ir.scalars import Expr
 from ..ir.targets import target_architecture
 from ..kernels.language.float_mode import flushing_in_workers
+from ..runtime import host
 from .program.kernels import THREAD_COUNT, Kernel
 
 NEEDLESS_PASSES = [
@@ -29,14 +34,35 @@ THREADS = "tse_threads"
 """What a native library's kernels call instead of `THREAD_COUNT`."""
 
 _PLAIN_CONVENTION = 1  # any but the default makes MakePackedAPI leave a function alone
+_KEEP_CUDA_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
+_environment_lock = threading.RLock()
+
+Functions = dict[str, tirx.PrimFunc]
 
 
 def _bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    return tirx.transform.BindTarget(target.with_host(target))(mod)
+    return tirx.transform.BindTarget(target.with_host(target.host or target))(mod)
+
+
+def _subroutine(kernel: Kernel, function: tirx.PrimFunc) -> tirx.PrimFunc:
+    return function.with_attrs({"global_symbol": kernel.symbol, "calling_conv": _PLAIN_CONVENTION})
+
+
+def _lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """After all the passes that are the same for the host and the device."""
+    with target, tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
+        return tirx.get_tir_pipeline("s_tir")[0](_bound(mod, target))
+
+
+def finish_host(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    functions = {n: f.with_attr("target", target) for n, f in mod.functions_items()}
+    with target:
+        mod = tirx.get_tir_pipeline("s_tir")[1]()(tvm.IRModule(functions))
+    return tvm.IRModule({n: f.without_attr("tirx.is_entry_func") for n, f in mod.functions_items()})
 
 
 def lower_kernels(kernels: Sequence[Kernel], target: Target, is_native: bool) -> tvm.IRModule:
-    """The kernels, ready for LLVM."""
+    """The kernels of a CPU, ready for LLVM."""
 
     def without_tvm(call: Expr) -> Expr:
         is_count = bool(call.args) and getattr(call.args[0], "value", None) == THREAD_COUNT
@@ -51,12 +77,46 @@ def lower_kernels(kernels: Sequence[Kernel], target: Target, is_native: bool) ->
         function = kernel.function.with_body(body)
         if not is_native:  # where it is in one module with its caller
             function = kernel_with_body(function, never_inlined(f"kernel.{kernel.name}", body))
-        attributes = {"global_symbol": kernel.symbol, "calling_conv": _PLAIN_CONVENTION}
-        mod[kernel.symbol] = function.with_attrs(attributes)
-    with target, tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
-        passes, finalize, _ = tirx.get_tir_pipeline("s_tir")
-        mod = finalize()(passes(_bound(mod, target)))
-    return tvm.IRModule({n: f.without_attr("tirx.is_entry_func") for n, f in mod.functions_items()})
+        mod[kernel.symbol] = _subroutine(kernel, function)
+    return finish_host(_lowered(mod, target), target)
+
+
+def split_kernels(kernels: Sequence[Kernel], target: Target) -> tuple[Functions, Functions]:
+    """The host functions and the device functions of a GPU's kernels, by their symbols."""
+
+    def lower(kernel: Kernel) -> Functions:
+        # The device functions are named after this, and CUDA allows no dots.
+        name = f"{kernel.name}_{kernel.digest[:16]}"
+        function = _subroutine(kernel, kernel.function).with_attr("global_symbol", name)
+        functions = _lowered(tvm.IRModule({name: function}), target).functions_items()
+        named = {n.name_hint: f for n, f in sorted(functions, key=lambda item: item[0].name_hint)}
+        return {kernel.symbol: _subroutine(kernel, named.pop(name)), **named}
+
+    with ThreadPoolExecutor(host.core_count()) as workers:
+        device = {n: f for functions in workers.map(lower, kernels) for n, f in functions.items()}
+    return {kernel.symbol: device.pop(kernel.symbol) for kernel in kernels}, device
+
+
+def cuda_source(device: tvm.IRModule, target: Target) -> str:
+    with target, keeping_cuda_source(), tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
+        finished = tirx.get_tir_pipeline("s_tir")[2]()(device)
+        return str(tvm.get_global_func("target.build.cuda")(finished, target).inspect_source())
+
+
+@contextmanager
+def keeping_cuda_source() -> Iterator[None]:
+    """With a driver present TVM would compile the source its own way, and without one not at all.
+    Only a variable stops that."""
+    # One at a time, or a thread that has finished would clear it under another.
+    with _environment_lock:
+        earlier, os.environ[_KEEP_CUDA_SOURCE] = os.environ.get(_KEEP_CUDA_SOURCE), "1"
+        try:
+            yield
+        finally:
+            if earlier is None:
+                del os.environ[_KEEP_CUDA_SOURCE]
+            else:
+                os.environ[_KEEP_CUDA_SOURCE] = earlier
 
 
 def lower_routines(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -100,10 +160,13 @@ def kernel_code(kernel: Kernel, target: Target) -> bytes:
     return object_code(_parsed(text))
 
 
+def module_code(mod: tvm.IRModule, target: Target, more: str = "") -> bytes:
+    """Of lowered functions, and of `more` LLVM IR."""
+    return object_code(_parsed(f"{_without_debugging(llvm_module(mod, target))}\n{more}"))
+
+
 def routine_code(mod: tvm.IRModule, target: Target) -> bytes:
-    return object_code(
-        _parsed(_without_debugging(llvm_module(lower_routines(mod, target), target)))
-    )
+    return module_code(lower_routines(mod, target), target)
 
 
 @functools.cache
@@ -119,7 +182,7 @@ def _preamble(target: str) -> str:
 
 def escaped(data: bytes) -> str:
     """The bytes as they go between the quotes of a string in LLVM IR."""
-    return "".join(chr(byte) if bytes([byte]).isalnum() else f"\\{byte:02X}" for byte in data)
+    return "\\" + data.hex("\\") if data else ""
 
 
 def llvm_code(text: str, target: Target) -> bytes:

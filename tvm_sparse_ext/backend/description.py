@@ -9,6 +9,7 @@ from ..runtime import artefact
 from ..runtime.native import abi
 from ..runtime.signature import Signature, TensorSpec, numpy_dtype
 from .codegen import THREADS, escaped
+from .gpu_code import DEVICE_CODE
 from .program import Program
 from .program.steps import GROW
 
@@ -17,6 +18,10 @@ _FORWARDED = {
     "TVMFFIErrorSetRaisedFromCStrParts": ("tse_hook_raise", "ptr %kind, ptr %parts, i32 %count"),
     THREADS: ("tse_hook_threads", ""),
     GROW: ("tse_hook_grow", "i64 %slot, i64 %size, i64 %is_result"),
+}
+_GPU_FORWARDED = {
+    name: (name.replace("tse_", "tse_hook_"), ", ".join(f"i64 %a{i}" for i in range(count)))
+    for name, count in zip(abi.GPU_SERVICES, (1, 3, 3, 3, 0), strict=True)
 }
 
 
@@ -80,11 +85,16 @@ def _specs(
     return words
 
 
-def describe_model(program: Program, signature: Signature, weights: Sequence[np.ndarray]) -> str:
+def describe_model(
+    program: Program, signature: Signature, weights: Sequence[np.ndarray], toolkit: int = 0
+) -> str:
+    """`toolkit` is the version of CUDA that has compiled the kernels, if they are for a GPU."""
     offsets, weight_bytes = artefact.weight_layout(weights)
+    more = _GPU_FORWARDED if toolkit else {}
+    hook_names = [*abi.HOOKS, *(hook for hook, _ in more.values())]
     description = _record(
-        abi.Description,
-        version=abi.VERSION,
+        abi.GpuDescription if toolkit else abi.Description,
+        version=abi.GPU_VERSION if toolkit else abi.VERSION,
         main=_Symbol(program.name),
         frame_words=program.frame_words,
         slot_count=program.slot_count,
@@ -99,14 +109,18 @@ def describe_model(program: Program, signature: Signature, weights: Sequence[np.
         weight_count=len(weights),
         weight_bytes=weight_bytes,
         weight_offsets=offsets,
-        hooks=list(map(_Symbol, abi.HOOKS)),
+        hooks=list(map(_Symbol, hook_names)),
+        device_code=_Symbol(DEVICE_CODE),
+        toolkit=toolkit,
+        weight_sizes=[array.nbytes for array in weights],
     )
     data = _Data()
     data.define(abi.DESCRIPTION, description, linkage="")
     forwarders = (
         f"define i32 @{name}({parameters}) {{\n%f = load ptr, ptr @{hook}\n"
         f"%v = tail call i32 %f({parameters})\nret i32 %v\n}}"
-        for name, (hook, parameters) in _FORWARDED.items()
+        for name, (hook, parameters) in (_FORWARDED | more).items()
     )
-    hooks = (f"@{hook} = global ptr null" for hook in abi.HOOKS)
-    return "\n".join([f"declare void @{program.name}()", *hooks, *forwarders, *data.lines])
+    hooks = (f"@{hook} = global ptr null" for hook in hook_names)
+    declared = f"declare void @{program.name}()", f"@{DEVICE_CODE} = external global i8"
+    return "\n".join([*declared, *hooks, *forwarders, *data.lines])

@@ -8,11 +8,12 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
+from .. import cuda_toolkit
 from ..ir.targets import target_architecture
 from ..runtime import artefact, host
 from ..runtime.native import abi
 from ..runtime.signature import Signature
-from . import cache, codegen, linker
+from . import cache, codegen, gpu_code, linker
 from .code import module_of
 from .description import describe_model
 from .program import Program
@@ -20,6 +21,9 @@ from .python_entry.call import python_entry
 from .python_entry.outputs import CAPSULE_READER, free_capsule
 from .python_entry.sharing import widen_share
 from .services import blocks, c_interface, models, opening, pool
+from .services.gpu import driver, results, stream
+from .services.gpu.device import use_device
+from .services.gpu.tensor_entry import tensor_entry
 from .services.records import CURRENT
 
 _EXPORTED = (
@@ -36,16 +40,28 @@ _EXPORTED = (
     c_interface.type_name,
     models.adopt,
     python_entry,
+    use_device,
+    tensor_entry,
 )
 _CALLED_BACK = (
     *models.HOOKS,
+    *stream.HOOKS,
+    results.delete_result,
     pool.worker,
     pool.prepare_pool,
     pool.reset_pool,
     free_capsule,
     widen_share,
 )
-_VARIABLES = (CURRENT, pool.POOL, models.ONCE, CAPSULE_READER, blocks.SPARES)
+_VARIABLES = (
+    CURRENT,
+    pool.POOL,
+    models.ONCE,
+    CAPSULE_READER,
+    blocks.SPARES,
+    driver.FUNCTIONS,
+    results.SPARES,
+)
 
 
 def _baseline(architecture: str) -> Target:
@@ -77,13 +93,19 @@ def model_units(
     program: Program, signature: Signature, weights: Sequence[np.ndarray], target: Target
 ) -> dict[str, Callable[[], bytes]]:
     """What generates each object of a model's library, by a key that says what that holds."""
-    units: dict[str, Callable[[], bytes]] = {
-        f"{kernel.name} {kernel.digest}": functools.partial(codegen.kernel_code, kernel, target)
-        for kernel in program.kernels
-    }
-    steps = program.module
-    description = describe_model(program, signature, weights)
-    units[cache.key_of([tvm.ir.save_json(steps)])] = lambda: codegen.routine_code(steps, target)
+    units: dict[str, Callable[[], bytes]] = {}
+    if target.kind.name == "cuda":
+        toolkit = cuda_toolkit.release()
+        key = cache.key_of([toolkit.banner, *(kernel.symbol for kernel in program.kernels)])
+        units[key] = functools.partial(gpu_code.kernel_code, program.kernels, target)
+        description = describe_model(program, signature, weights, toolkit.version)
+    else:
+        for kernel in program.kernels:
+            generate = functools.partial(codegen.kernel_code, kernel, target)
+            units[f"{kernel.name} {kernel.digest}"] = generate
+        description = describe_model(program, signature, weights)
+    steps, cpu = program.module, target.host or target
+    units[cache.key_of([tvm.ir.save_json(steps)])] = lambda: codegen.routine_code(steps, cpu)
     baseline = _baseline(target_architecture(target))
     units[cache.key_of([description])] = lambda: codegen.llvm_code(description, baseline)
     return units

@@ -6,6 +6,7 @@ from tvm.relax import transform as stock
 from tvm.target import Target
 
 from .. import op, transform
+from ..ir.targets import in_gpu_program
 from ..ir.values import fields
 from ..kernels.dense import arithmetic as dense
 from ..limits import DEFAULT_MEMORY_LIMIT
@@ -63,6 +64,8 @@ def _legalize(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     # A reshape stays a view, and `after` a barrier that keeps checks alive and in order.
     # A native program runs loops and their reads and writes itself.
     kept = ["relax.reshape", "relax.sparse.after", *_LEFT_TO_PROGRAMS]
+    if in_gpu_program():  # where the host writes these, and so need not read them back
+        kept.append("relax.sparse.from_scalars")
     passes = [
         stock.LegalizeOps({"relax.concat": _concat}, [*kept, "relax.sparse.check_sizes"]),
         in_one_block([transform.ForwardAliases(), transform.MergeChecks()], "tvm_sparse.tidy"),

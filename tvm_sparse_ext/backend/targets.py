@@ -1,27 +1,20 @@
 """Compilation targets."""
 
-import os
 import re
-import shutil
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import tvm
-from tvm.support import nvcc
 from tvm.target import Target, codegen
 
 from ..errors import Error
 from ..ir.targets import target_architecture, target_triple
-from ..runtime import host
+from ..runtime import cuda_driver, host
 from ..runtime.host import Platform
 from ..runtime.vm.tvm_runtime import tvm_version
 
 OLDEST_GPU = "sm_75"
-_NO_FAST_MATH = "TVM_CUDA_NVCC_NO_FAST_MATH"  # or TVM gives nvcc --use_fast_math
-_environment_lock = threading.RLock()
 
 
 def host_target() -> Target:
@@ -54,43 +47,7 @@ def resolve(target: Any) -> Target:
 
 def _local_architecture() -> str:
     """That of this machine's GPU, or else the oldest supported, whose code runs on later ones."""
-    device = tvm.cuda()
-    return f"sm_{device.compute_version.replace('.', '')}" if device.exist else OLDEST_GPU
-
-
-@contextmanager
-def environment_flag(name: str) -> Iterator[None]:
-    """Sets a variable for a while. Some of TVM's switches can be reached in no other way."""
-    # One at a time, or a thread that has finished would clear it under another.
-    with _environment_lock:
-        earlier, os.environ[name] = os.environ.get(name), "1"
-        try:
-            yield
-        finally:
-            if earlier is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = earlier
-
-
-def device_code(executable: Any, target: Target) -> bytes:
-    """The CUDA kernels of an executable, compiled for its GPU and as PTX for later ones."""
-    modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
-    if not modules:
-        return b""
-    if shutil.which("nvcc") is None:
-        raise Error("compiling for cuda needs nvcc on the PATH")
-    number = str(target.attrs["arch"]).removeprefix("sm_")
-    codes = ["-gencode", f"arch=compute_{number},code=[sm_{number},compute_{number}]"]
-    # Denormals are flushed as in TensorFlow. Warnings would bury an error.
-    source, flags = modules[0].inspect_source(), ["--ftz=true", "--disable-warnings"]
-    try:
-        with target, environment_flag(_NO_FAST_MATH):
-            return bytes(nvcc.compile_cuda(source, "fatbin", codes, flags, compiler="nvcc"))
-    except RuntimeError as error:
-        raise Error(
-            f"nvcc failed: {str(error).rpartition('Compilation error:')[2].strip()}"
-        ) from None
+    return cuda_driver.architecture() or OLDEST_GPU
 
 
 def _system(target: Target) -> str:
@@ -106,7 +63,7 @@ def runs_programs(target: Target) -> bool:
 
 def has_runtime(target: Target) -> bool:
     """Whether the runtime library can be built, and so an artefact needs nothing of TVM."""
-    return runs_programs(target) and _system(target) == "linux"
+    return runs_programs(target.host or target) and _system(target) == "linux"
 
 
 def platform_of(target: Target) -> Platform:

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +9,27 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
+from .. import cuda_toolkit
 from ..errors import UnsupportedOpError
 from ..ir.bindings import packed_functions
-from . import targets
-from .codegen import NEEDLESS_PASSES
+from .codegen import NEEDLESS_PASSES, keeping_cuda_source
 from .linker import link_error
-
-_KEEP_CUDA_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 
 
 def generate(mod: tvm.IRModule, target: Target) -> Any:
     """The executable for a module that has been through the whole pipeline."""
     if callbacks := sorted(name for name in packed_functions(mod) if name.startswith("relax.run.")):
         raise UnsupportedOpError(f"the model needs Python at run time, for {', '.join(callbacks)}")
-    # With a driver present TVM would compile the CUDA source its own way, and without one not.
-    is_cuda = target.kind.name == "cuda"
-    keep_source = targets.environment_flag(_KEEP_CUDA_SOURCE) if is_cuda else nullcontext()
-    with keep_source, tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
+    with keeping_cuda_source(), tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
         return relax.build(mod, target, relax_pipeline=None)
+
+
+def device_code(executable: Any, target: Target) -> bytes:
+    """The CUDA kernels of an executable, compiled."""
+    modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
+    if not modules:
+        return b""
+    return cuda_toolkit.compile_source(modules[0].inspect_source(), str(target.attrs["arch"]))
 
 
 def link(executable: Any) -> bytes:

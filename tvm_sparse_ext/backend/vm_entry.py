@@ -2,44 +2,37 @@
 threads. It stands where the runtime library does in an artefact."""
 
 from collections.abc import Sequence
-from ctypes import Structure, c_int32, sizeof
+from ctypes import Structure, sizeof
 
-import tvm
 from tvm import tirx
 
 from ..errors import OUT_OF_MEMORY
-from ..ir.scalars import Expr, all_of, any_of, const, equal, select, symbol
+from ..ir.scalars import Expr, all_of, const, equal, symbol
 from ..kernels.language.messages import Text
-from ..runtime.native.abi import Slot, Word, Words, fields
+from ..runtime.native.abi import Slot, Word, fields
 from ..runtime.signature import TensorSpec
 from .code import At, Code, Function, Routine
 from .program import Program
 from .program.steps import GROW
 from .services.blocks import aligned, ask_for_huge_pages
-from .services.models import element_count
+from .services.dlpack import (
+    CPU,
+    TENSOR,
+    Argument,
+    ManagedTensor,
+    dtype_bits,
+    take_tensor,
+    tensor_of,
+)
+from .services.frames import element_count
 
-_TENSOR_POINTER, _TENSOR, _OBJECT_BYTES, _CPU = 7, 70, 24, 1  # from tvm/ffi/c_api.h
 MOST_AXES = 32
 
 
-class _Any(Structure):
-    _fields_ = fields(type=c_int32, value=Word)
-
-
 class _Tensor(Structure):
-    """`DLManagedTensor`, with room for its shape. It starts the block that holds a result."""
+    """With room for its shape. It starts the block that holds a result."""
 
-    _fields_ = [
-        *fields("data", device=c_int32, number=c_int32, rank=c_int32, dtype=c_int32),
-        *fields(shape=Words, strides=Words, offset=Word),
-        *fields("context", "deleter", sizes=Word * MOST_AXES),
-    ]
-
-
-def _dtype_bits(dtype: str) -> int:
-    """`DLDataType` as an integer."""
-    parsed = tvm.DataType(dtype)
-    return int(parsed.type_code) | parsed.bits << 8 | parsed.lanes << 16
+    _fields_ = [*ManagedTensor._fields_, *fields(sizes=Word * MOST_AXES)]
 
 
 @Routine
@@ -74,32 +67,23 @@ def grow_function() -> Function:
     return Function(GROW, [address, size, is_result], c.finish(), c)
 
 
-def _tensor_of(c: Code, argument: At[_Any]) -> At[_Tensor]:
-    return At(c, _Tensor, argument.value + select(equal(argument.type, _TENSOR), _OBJECT_BYTES, 0))
-
-
 @Routine
-def _take_tensor(c: Code, argument: At[_Any], dtype: Expr, rank: Expr, words: At[Word]) -> None:
+def _take_input(c: Code, argument: At[Argument], dtype: Expr, rank: Expr, words: At[Word]) -> None:
     """Says whether the argument is a compact tensor of this kind on the CPU."""
-    c.give_unless(any_of(equal(argument.type, _TENSOR), equal(argument.type, _TENSOR_POINTER)))
-    tensor = _tensor_of(c, argument)
-    c.give_unless(
-        all_of(equal(tensor.dtype, dtype), equal(tensor.rank, rank), equal(tensor.device, _CPU))
-    )
-    words[0] = tensor.data + tensor.offset
-    stride, is_compact = c.cell(1), c.cell(True)
-    with c.loop(0, rank) as back:
-        axis = rank - 1 - back
-        words[axis + 1] = size = tensor.shape[axis]
-        with c.if_(all_of(size > 1, c.is_set(tensor.strides))):
-            is_compact.set(all_of(is_compact.get(), equal(tensor.strides[axis], stride.get())))
-        stride.set(stride.get() * size)
-    c.give(any_of(is_compact.get(), equal(stride.get(), 0)))
+    tensor = At(c, ManagedTensor, take_tensor(c, argument, rank, words))
+    c.give_unless(tensor)
+    c.give(all_of(equal(tensor.dtype, dtype), equal(tensor.device, CPU)))
 
 
 @Routine
 def _give_tensor(
-    c: Code, slots: At[Slot], count: Expr, words: At[Word], dtype: Expr, rank: Expr, made: At[_Any]
+    c: Code,
+    slots: At[Slot],
+    count: Expr,
+    words: At[Word],
+    dtype: Expr,
+    rank: Expr,
+    made: At[Argument],
 ) -> None:
     """Makes a tensor of an output, on its slot's block if that is still there, and else a copy."""
     own, shape = c.new(Slot), At(c, Word, words.pointer + 8)
@@ -112,11 +96,11 @@ def _give_tensor(
         c.give_unless(_new_result(c, own, size))
         c.invoke("memcpy", own.address, words[0], size)
     tensor = At(c, _Tensor, c.invoke("memset", own.block, 0, _Tensor.sizes.offset))
-    tensor.data, tensor.device, tensor.rank, tensor.dtype = own.address, _CPU, rank, dtype
+    tensor.data, tensor.device, tensor.rank, tensor.dtype = own.address, CPU, rank, dtype
     tensor.shape = c.invoke("memcpy", tensor.sizes, shape, 8 * rank)
     tensor.deleter = c.function_address("free")  # which outlives this code
     c.give_if(c.invoke("TVMFFITensorFromDLPack", tensor, 0, 0, made.field("value"), result="int32"))
-    made.type = _TENSOR
+    made.type = TENSOR
     c.give(True)
 
 
@@ -135,35 +119,35 @@ def packed_function(
 ) -> Function:
     """A function from the inputs and then the constants to one output, or a tuple of them."""
     c, parameters = Code(), list(map(symbol, ("context", "arguments", "count", "made")))
-    arguments, made = At(c, _Any, parameters[1]), parameters[3]
+    arguments, made = At(c, Argument, parameters[1]), parameters[3]
     slot_bytes, weight_count = sizeof(Slot) * program.slot_count, len(program.constants)
     member_words = 2 * len(outputs)
     words = slot_bytes // 8 + member_words + program.frame_words + weight_count
     slots = At(c, Slot, c.allocate(const(8 * words)))
     frame = slots.pointer + slot_bytes
     weights = At(c, Word, frame + 8 * program.frame_words)
-    members = At(c, _Any, weights.pointer + 8 * weight_count)
+    members = At(c, Argument, weights.pointer + 8 * weight_count)
     c.invoke("memset", slots, 0, slot_bytes)
     c.invoke("memset", members, 0, 8 * member_words)
     with c.loop(0, weight_count) as i:
-        weights[i] = _tensor_of(c, arguments[len(inputs) + i]).data
+        weights[i] = tensor_of(c, arguments[len(inputs) + i]).data
     problem, status = c.cell(0), c.cell(-1)
     for number, (spec, place) in enumerate(zip(inputs, program.input_places, strict=True)):
-        kind = _dtype_bits(spec.dtype), len(spec.shape)
-        with c.unless(_take_tensor(c, arguments[number], *kind, frame + 8 * place)):
+        kind = dtype_bits(spec.dtype), len(spec.shape)
+        with c.unless(_take_input(c, arguments[number], *kind, frame + 8 * place)):
             problem.set(c.word(f"input {spec.name!r} must be a compact {spec} on the CPU"))
     with c.unless(problem.get()):
         status.set(c.invoke(program.name, frame, weights, result="int32"))
     with c.unless(status.get()):
         for number, (spec, place) in enumerate(zip(outputs, program.output_places, strict=True)):
-            kind, target = (_dtype_bits(spec.dtype), len(spec.shape)), members[number]
+            kind, target = (dtype_bits(spec.dtype), len(spec.shape)), members[number]
             with c.unless(
                 _give_tensor(c, slots, program.slot_count, frame + 8 * place, *kind, target)
             ):
                 problem.set(c.word(OUT_OF_MEMORY))
         with c.unless(problem.get()):
             if len(outputs) == 1:
-                c.invoke("memcpy", made, members, sizeof(_Any))
+                c.invoke("memcpy", made, members, sizeof(Argument))
                 members[0].value = 0
             else:
                 status.set(_make_tuple(c, members, len(outputs), made) - 1)

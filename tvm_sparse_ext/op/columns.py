@@ -22,7 +22,7 @@ Layout = Sequence[Sequence[int]]
 def join_columns(
     rows: Dim, *tensors: Expr, layout: Layout, nodes: Sequence[str], dtype: str
 ) -> relax.Call:
-    """A matrix of `rows` with columns side by side, on a CPU. The passes write its `layout`."""
+    """A matrix of `rows` with columns side by side. The passes write its `layout`."""
     return JOIN_COLUMNS(rows, *tensors, layout=layout, nodes=nodes, dtype=dtype)
 
 

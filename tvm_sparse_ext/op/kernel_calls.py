@@ -55,7 +55,7 @@ def call_kernel(
         function = function.with_attrs({"op_pattern": _OPAQUE, SCHEDULED: True})
     elif set(symbols_in(scalars)) - set(symbols_in([*types, *(x.ty for x in arguments)])):
         function = function.with_attr("op_pattern", _OPAQUE)  # FuseTIR fails on such a scalar
-    elif (_scheduled_later.get() and not on_gpu()) or _is_injective(stage):
+    elif _scheduled_later.get() or _is_injective(stage):
         # FuseOps ignores the tag, and takes a stage for opaque if an index has a symbolic size.
         # ScheduleKernels can take reductions as part of a chain too.
         function = function.with_attr("op_pattern", _INJECTIVE)

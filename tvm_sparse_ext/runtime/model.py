@@ -13,8 +13,8 @@ from .signature import Signature
 class Model:
     """Call it with a mapping or keywords to get `{output name: array}`. See `tse.compile`."""
 
-    def __init__(self, artefact: Artefact, threads: int | None = None) -> None:
-        self._artefact, self._threads = artefact, threads
+    def __init__(self, artefact: Artefact, threads: int | None = None, device: int = 0) -> None:
+        self._artefact, self._threads, self._device = artefact, threads, device
 
     @property
     def signature(self) -> Signature:
@@ -28,7 +28,7 @@ class Model:
         artefacts.save(self._artefact, Path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._artefact, self._threads)
+        return type(self), (self._artefact, self._threads, self._device)
 
     def __repr__(self) -> str:
         inputs, outputs = (

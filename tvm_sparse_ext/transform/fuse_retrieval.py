@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 
 from ..ir.scalars import Expr, dtype_of, static
+from ..ir.targets import on_gpu
 from ..ir.values import attributes_of, shape_of
 from ..kernels.language.memory import byte_count
 from ..op.indexing import GATHER
@@ -32,7 +33,7 @@ def FuseRetrieval() -> tvm.transform.Pass:
 
 
 def fuse_retrieval(block: Block) -> None:
-    if not any(TOP_POSITIONS.matches(binding.value) for binding in block.bindings):
+    if on_gpu() or not any(TOP_POSITIONS.matches(binding.value) for binding in block.bindings):
         return
     #: The variables that are the scores at some top positions, and those positions.
     takers = {

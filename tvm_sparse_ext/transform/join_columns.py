@@ -4,7 +4,6 @@ import tvm
 from tvm import relax
 
 from ..ir.scalars import Dim, Expr, dtype_of, product, same, simplify, static
-from ..ir.targets import on_gpu
 from ..ir.values import attributes_of, shape_of
 from ..op.columns import JOIN_COLUMNS, Column, call_for, columns_of
 from ..op.indexing import GATHER
@@ -18,7 +17,7 @@ _WIDEST = 1 << 14  # the threads share out rows, so longer ones are left to `con
 
 
 def JoinColumns() -> tvm.transform.Pass:
-    """One loop over the columns checks each id and copies its row. It is for a CPU.
+    """One loop over the columns checks each id and copies its row.
 
     Before::
 
@@ -53,8 +52,7 @@ def join_columns(block: Block) -> None:
         ]
         return forms.reshape(forms.emit(call_for(columns, rows, dtype_of(value))), shape)
 
-    if not on_gpu():
-        block.apply(join)
+    block.apply(join)
 
 
 def _obstacle(concat: Expr, axis: int) -> str:

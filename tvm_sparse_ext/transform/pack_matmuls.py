@@ -1,4 +1,4 @@
-"""Gives matrix products a kernel that runs near the CPU's peak."""
+"""Gives matrix products a kernel that suits the target."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,11 +10,10 @@ from tvm import relax
 
 from .. import op
 from ..ir.scalars import Dim, Expr, dtype_of, product, same, same_shape, static
-from ..ir.targets import on_gpu
 from ..ir.values import attributes_of, constant, constant_array, is_constant, shape_expr, shape_of
-from ..kernels.dense.matmul import ACTIVATIONS
+from ..kernels.dense.products import ACTIVATIONS
 from ..op.definition import find_operator
-from ..op.matmul import PACK_PANELS, PACKED_MATMUL, cpu_product
+from ..op.matmul import PACK_PANELS, PACKED_MATMUL, tuned_product
 from . import matching
 from .layouts import order_of
 from .rewriting import Block, block_pass
@@ -36,15 +35,14 @@ def PackMatmuls() -> tvm.transform.Pass:
     """
 
     def rewrite(block: Block) -> None:
-        if not on_gpu():
-            block.apply(_pack, _skip_patches, _read_transposed, _fold_neighbours)
+        block.apply(_pack, _skip_patches, _read_transposed, _fold_neighbours)
 
     return block_pass("PackMatmuls", rewrite)
 
 
 def _pack(block: Block, value: Expr) -> Expr | None:
     call = matching.matmul(block, value)
-    return None if call is None else cpu_product(block.emit, call)
+    return None if call is None else tuned_product(block.emit, call)
 
 
 def _skip_patches(block: Block, value: Expr) -> Expr | None:

@@ -30,6 +30,8 @@ class Tensor:
     dtype: str
     #: The slots that it may lie in: several after a branch, and none for an input or a weight.
     slots: frozenset[int] = frozenset()
+    #: Its elements, where it lies on a GPU and the host has made it.
+    values: tuple[Expr, ...] | None = None
 
 
 class Shape(list[Dim]):

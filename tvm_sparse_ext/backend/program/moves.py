@@ -20,11 +20,11 @@ def _swap(c: Code, first: At[Slot], second: At[Slot]) -> None:
         setattr(second, name, values[0])
 
 
-def _fit_function(name: str, limit: int) -> Function:
+def _fit_function(name: str, steps: Steps) -> Function:
     """Makes a slot start with the `held` bytes at an address, and have room for `needed`."""
     c, parameters = Code(), list(map(symbol, ("slot", "spare", "address", "held", "needed")))
     slot, spare = (At(c, Slot, address) for address in parameters[:2])
-    address, held, needed = parameters[2:]
+    (address, held, needed), limit = parameters[2:], min(steps.memory_limit, 1 << 52)
     with c.if_(any_of(negate(equal(slot.address, address)), needed >= slot.capacity, needed < 0)):
         room = c.cell(needed)
         with c.if_(equal(slot.address, address)):
@@ -32,7 +32,7 @@ def _fit_function(name: str, limit: int) -> Function:
             room.set(maximum(needed, minimum(2 * needed, limit)))  # so that appending is linear
         with c.if_(any_of(needed >= slot.capacity, needed < 0)):
             c.pass_on_error(c.invoke(GROW, slot, room.get(), False, result="int32"))
-        c.invoke("memcpy", slot.address, address, held)
+        steps.copy_bytes(c, slot.address, address, held)
     return Function(name, parameters, c.finish(), c)
 
 
@@ -59,7 +59,7 @@ class Moves:
                     self.swap(own, slot)
         name = f"{steps.name}.fit"
         if name not in steps.functions:
-            steps.functions[name] = _fit_function(name, min(steps.memory_limit, 1 << 52))
+            steps.functions[name] = _fit_function(name, steps)
         held = steps.load(byte_count(tensor.sizes, tensor.dtype))
         arguments = self._spare, address, held, steps.needed_bytes(sizes, tensor.dtype)
         c.pass_on_error(c.invoke(name, memory.address_of(slot), *arguments, result="int32"))
@@ -75,9 +75,9 @@ class Moves:
         start, width = steps.load(result.address), c.let(steps.load(byte_count(row, data.dtype)))
         stored, begin = c.let(steps.load(data.sizes[0])), c.let(steps.load(begin))
         with c.if_(begin > stored):
-            c.invoke("memset", start + stored * width, 0, (begin - stored) * width)
+            steps.clear_bytes(c, start + stored * width, (begin - stored) * width)
         for part in parts:
             size = steps.load(part.sizes[0]) * width
-            c.invoke("memcpy", start + begin * width, steps.load(part.address), size)
+            steps.copy_bytes(c, start + begin * width, steps.load(part.address), size)
         self._memory.let_go(parts)
         return result

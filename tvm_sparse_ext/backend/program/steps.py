@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import tvm
 import tvm_ffi
 from tvm import tirx
 
@@ -39,6 +40,7 @@ class Steps:
 
     #: Whether the steps run on a thread of the pool, so that their kernels must start no others.
     is_serial = False
+    holds_tensors_in_frame = True
 
     def __init__(self, name: str, memory_limit: int) -> None:
         self.frame, self.memory = Frame(), MemoryPlan()
@@ -111,7 +113,8 @@ class Steps:
         size = as_expr(byte_count(sizes, dtype))
         fits = fits_in(sizes, dtype, self.memory_limit)
         if (
-            static(fits)
+            self.holds_tensors_in_frame
+            and static(fits)
             and (known := static(size)) is not None
             and 0 <= known <= FRAME_TENSOR_BYTES
         ):
@@ -135,6 +138,18 @@ class Steps:
     def in_slot(self, slot: int, sizes: list[Dim], dtype: str) -> Tensor:
         address = self.frame.word_at(self.memory.address_of(slot))
         return Tensor(address, sizes, dtype, frozenset([slot]))
+
+    def copy_bytes(self, c: Code, target: Expr, source: Expr, size: Expr) -> None:
+        c.invoke("memcpy", target, source, size)
+
+    def clear_bytes(self, c: Code, target: Expr, size: Expr) -> None:
+        c.invoke("memset", target, 0, size)
+
+    def elements(self, tensor: Tensor, count: int) -> list[Expr]:
+        """The first elements of a tensor of integers or bools, loaded."""
+        address, step = self.load(tensor.address), tvm.DataType(tensor.dtype).itemsize
+        dtype = "uint8" if tensor.dtype == "bool" else tensor.dtype
+        return [self.c.read(address + i * step, dtype) for i in range(count)]
 
     def call(self, kernel: Kernel, operands: Sequence[Tensor | Expr]) -> None:
         """The operands include the results."""

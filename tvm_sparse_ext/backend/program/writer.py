@@ -31,12 +31,14 @@ from ...ir.values import attributes_of, is_constant, known_shape, shape_of
 from ...kernels.language.float_mode import flushing
 from ...kernels.language.memory import byte_count
 from ...op.checks import AFTER
+from ...op.indexing import FROM_SCALARS
 from ...op.loops import LOOP, ROW, WRITE_ROWS
 from ...op.rows import MAP_ROWS
 from ...runtime.signature import TensorSpec
 from ..code import Function, module_of
 from .blocks import BlockSteps, call_in_blocks, kernel_results
 from .frame import FRAME, WEIGHTS, Shape, Tensor
+from .gpu_steps import GpuSteps
 from .kernels import Kernel, NeedsTheVm
 from .moves import Moves
 from .steps import Steps
@@ -87,7 +89,7 @@ def write_program(
     """
     name = f"tse.{function_name}"
     shared = _Shared(mod, weight_count, target_architecture(target))
-    writer = _Writer(shared, Steps(name, memory_limit))
+    writer = _Writer(shared, (GpuSteps if "gpu" in target.keys else Steps)(name, memory_limit))
     function, steps = mod[function_name], writer.steps
     with steps.sequence():
         scope: Scope = {}
@@ -121,7 +123,7 @@ def _result_variables(bindings: Sequence[relax.Binding], result: Expr) -> set[Ex
     found = set(variables_in(result))
     for binding in reversed(bindings):
         value = binding.value
-        makers = (LOOP, WRITE_ROWS, MAP_ROWS)
+        makers = (LOOP, WRITE_ROWS, MAP_ROWS, FROM_SCALARS)
         is_own = callee_name(value) == _KERNEL or any(own.matches(value) for own in makers)
         if binding.var in found and not is_own:
             found.update(variables_in(value.args[0] if AFTER.matches(value) else value))
@@ -226,6 +228,9 @@ class _Writer:
             return self._moves.write_rows(data, rows, begin, part)
         if callee_name(value) == _KERNEL:
             made = self._call_kernel(value, scope, is_result, self._destinations.get(binding.var))
+        elif FROM_SCALARS.matches(value) and isinstance(self.steps, GpuSteps):
+            [tensor] = self._results(value, scope, is_result)
+            made = self.steps.fill(tensor, self._operand(value.args[0], scope))
         elif MAP_ROWS.matches(value):
             made = self._map_rows(value, scope, is_result)
         elif isinstance(value, relax.Call) and not tvm.ir.is_prim_expr(value):
@@ -283,13 +288,11 @@ class _Writer:
         if ROW.matches(call):
             sizes = [1, *source.sizes[1:]]
             offset = self._size(operands[1], scope) * byte_count(sizes, source.dtype)
-            return dataclasses.replace(source, address=source.address + offset, sizes=sizes)
+            return Tensor(source.address + offset, sizes, source.dtype, source.slots)
         if name == "relax.shape_of":
             return Shape(source.sizes)
         if name == "relax.tensor_to_shape":
-            address, step = steps.load(source.address), tvm.DataType(source.dtype).itemsize
-            elements = (steps.c.read(address + i * step, source.dtype) for i in range(call.ty.ndim))
-            return Shape(steps.kept(as_index(element)) for element in elements)
+            return Shape(steps.kept(as_index(x)) for x in steps.elements(source, call.ty.ndim))
         if name == "relax.reshape":
             sizes = self._operand(operands[1], scope)
             steps.require_equal(product(source.sizes), product(sizes))
@@ -436,8 +439,7 @@ class _Writer:
     def _truth(self, test: Any) -> Expr:
         if not isinstance(test, Tensor):
             return self.steps.load(test)
-        dtype = "uint8" if test.dtype == "bool" else test.dtype
-        return self.steps.c.read(self.steps.load(test.address), dtype)
+        return self.steps.elements(test, 1)[0]
 
     def _branch(self, branch: relax.If, scope: Scope, is_result: bool, dying: list[Expr]) -> Any:
         steps, result = self.steps, self._blank(branch.ty)
@@ -459,12 +461,14 @@ class _Writer:
             steps.in_slot(memory.new_slot(), [steps.frame.new_word() for _ in x.sizes], x.dtype)
             for x in initial
         ]
-        rounds = steps.kept(as_expr(0))
+        rounds, test = steps.kept(as_expr(0)), steps.kept(self._truth(goes_on))
         self._carry(initial, state)
-        with steps.c.repeat(lambda: self._truth(state[0])), steps.sequence():
+        with steps.c.repeat(lambda: steps.load(test)), steps.sequence():
             memory.hold(fixed)
             memory.let_go(state[0])
-            self._carry(self._inline(step, [*fixed, *state[1:], Shape([rounds])], False), state)
+            values = self._inline(step, [*fixed, *state[1:], Shape([rounds])], False)
+            steps.frame.store(steps.c, test, self._truth(values[0]))
+            self._carry(values, state)
             steps.frame.store(steps.c, rounds, steps.load(rounds) + 1)
         memory.let_go(fixed)
         return [*state, Shape([rounds])]

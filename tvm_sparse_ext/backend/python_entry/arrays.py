@@ -6,7 +6,7 @@ from ...ir.scalars import Expr, all_of, any_of, equal, minimum, select
 from ...runtime.native import abi
 from ...runtime.native.abi import Interpreter, PyArray, Word
 from ..code import At, Code, Routine
-from ..services.models import STRING, element_count
+from ..services.frames import STRING, element_count
 from .objects import add_objects
 from .sharing import widen_matrix
 from .sink import Sink, add_items, add_text, finish, is_usable, set_column, take_numbers, text_room

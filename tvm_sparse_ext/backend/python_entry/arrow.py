@@ -7,9 +7,9 @@ import numpy as np
 from ...ir.scalars import Expr, all_of, any_of, equal
 from ...runtime.native.abi import TYPES, Slot, Word, Words, fields
 from ..code import At, Code, Routine
+from ..services.frames import STRING
 from ..services.libc import same_text
 from ..services.memory import reserve
-from ..services.models import STRING
 from .sequences import tuple_items
 from .sharing import widen_matrix
 from .sink import Sink, add_items, finish, is_usable, set_column, set_data, set_text, take_numbers

@@ -6,7 +6,7 @@ from ...ir.scalars import Expr, all_of, equal, maximum
 from ...runtime.native.abi import Layout, Plan, PyArray, PyTuple, Whole, Word, Words, fields
 from ..code import At, Code, Routine
 from ..services import memory
-from ..services.models import words_of
+from ..services.frames import words_of
 from ..services.records import SCRATCH_SLOTS, Model, Workspace
 from .arrays import ALIGNED, CONTIGUOUS, is_swapped, read_array
 from .arrow import read_arrow, read_arrow_rows

@@ -7,7 +7,7 @@ from ...ir.scalars import Expr, any_of, equal
 from ...runtime.native import abi
 from ...runtime.native.abi import Interpreter, PyBytes, PyList, PyObject, Word
 from ..code import At, Code, Routine
-from ..services.models import STRING
+from ..services.frames import STRING
 from .numbers import INT64, widen, widened
 from .sink import Sink, add_bytes, add_items, add_text
 

@@ -4,8 +4,8 @@ from ...ir.scalars import Expr, equal
 from ...runtime.native.abi import Interpreter, Named, PyArray, Spec, Word
 from ..code import At, Code, Routine, Variable
 from ..services.blocks import free_block
+from ..services.frames import STRING, element_count, output_shape, words_of
 from ..services.memory import hand_over
-from ..services.models import STRING, element_count, output_shape, words_of
 from .arrays import ALIGNED, CONTIGUOUS, WRITABLE
 from .inputs import Call
 

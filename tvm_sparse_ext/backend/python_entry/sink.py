@@ -5,8 +5,8 @@ from ctypes import POINTER, Structure
 from ...ir.scalars import Expr, all_of, any_of, const, equal
 from ...runtime.native.abi import Interpreter, Slot, Spec, Words, fields
 from ..code import At, Code, Routine
+from ..services.frames import STRING
 from ..services.memory import reserve
-from ..services.models import STRING
 from ..services.records import Workspace
 from .numbers import narrow, wide_type
 

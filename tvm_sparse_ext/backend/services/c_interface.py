@@ -11,8 +11,9 @@ from ..code import At, Code, Routine
 from . import memory
 from .blocks import contents, free_block, new_block
 from .errors import refuse
+from .frames import STRING, element_count, output_shape, words_of
 from .libc import same_text
-from .models import STRING, element_count, output_shape, run_main, words_of
+from .models import run_main
 from .records import Model, Workspace
 
 

@@ -7,7 +7,7 @@ from ...ir.scalars import Expr, select
 from ...runtime.native.abi import Status, Word
 from ..code import At, Code, Routine
 from .libc import formatted, same_text
-from .memory import current
+from .records import current
 
 
 def refuse(c: Code, error: At[Word], status: Status, template: str, *arguments: Any) -> None:

@@ -3,10 +3,11 @@
 from ctypes import sizeof
 
 from ...ir.scalars import Expr, all_of, any_of, equal, maximum, minimum, select
-from ...runtime.native.abi import Slot, Word
+from ...runtime.native.abi import CUDA_DEVICE, Slot, Word
 from ..code import At, Code, Routine
 from .blocks import contents, free_block, free_spares, new_block
-from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Model, Workspace
+from .gpu import memory as gpu_memory
+from .records import MOST_THREADS, SCRATCH_SLOTS, Model, Workspace, current
 
 # `make memcheck` changes the public ones of these, to get an exact allocation for each tensor.
 STACKED_SCRATCH = SCRATCH_SLOTS
@@ -66,21 +67,22 @@ def reserve(c: Code, work: At[Workspace], slot: At[Slot], size: Expr, kept: Expr
     return slot.address
 
 
-def current(c: Code) -> At[Workspace]:
-    return At(c, Workspace, c.variable(CURRENT)[0])
-
-
 @Routine
 def grow_for_model(c: Code, slot: At[Slot], size: Expr, is_result: Expr) -> None:
-    c.give(select(c.is_set(grow(c, current(c), slot, size, is_result)), 0, -1))
+    work = current(c)
+    with c.if_(work.on_gpu):
+        c.give(select(c.is_set(gpu_memory.grow(c, work.on_gpu, slot, size, is_result)), 0, -1))
+    c.give(select(c.is_set(grow(c, work, slot, size, is_result)), 0, -1))
 
 
 @Routine
-def take_scratch(c: Code, _device: Expr, _number: Expr, size: Expr) -> None:
+def take_scratch(c: Code, device: Expr, _number: Expr, size: Expr) -> None:
     """`TVMBackendAllocWorkspace`. Kernels free in reverse order, so the slots form a stack."""
     work = current(c)
     depth = work.scratch_depth
     c.give_if(size < 0)
+    with c.if_(equal(device & 0xFF, CUDA_DEVICE)):
+        c.give(gpu_memory.take_scratch(c, work.on_gpu, size))
     with c.if_(depth >= STACKED_SCRATCH):
         block = c.new(Word)
         c.invoke("posix_memalign", block, 64, size, result="int32")
@@ -93,8 +95,11 @@ def take_scratch(c: Code, _device: Expr, _number: Expr, size: Expr) -> None:
 
 
 @Routine
-def free_scratch(c: Code, _device: Expr, _number: Expr, address: Expr) -> None:
+def free_scratch(c: Code, device: Expr, _number: Expr, address: Expr) -> None:
     work = current(c)
+    with c.if_(equal(device & 0xFF, CUDA_DEVICE)):
+        work.on_gpu.scratch_depth -= 1
+        c.give()
     top = work.scratch_depth - 1
     with c.if_(top >= 0), c.if_(equal(work.slots[top].address, address)):
         work.scratch_depth = top
@@ -135,6 +140,7 @@ def release_all(c: Code, work: At[Workspace]) -> None:
 @Routine
 def drop_workspace(c: Code, work: At[Workspace]) -> None:
     with c.if_(work):
+        gpu_memory.drop(c, work)
         release_all(c, work)
         c.invoke("free", work)
 

@@ -15,11 +15,12 @@ from ..code import At, Code, Routine
 from .blocks import map_memory
 from .checksum import xxh64
 from .errors import refuse
+from .gpu.device import use_device
 from .libc import open_file, same_text
 from .models import adopt, close
 from .records import Model
 
-NO_VERIFY = 1
+NO_VERIFY, _DEVICE_SHIFT = 1, 32
 _NAME_BYTES, _SEEK_END = 64, 2
 
 
@@ -184,6 +185,10 @@ def _open_files(
     with c.loop(0, description.weight_count) as i:
         model.weights[i] = weights.data + description.weight_offsets[i]
     model.weight_memory, model.weight_memory_bytes, weights.data = weights.data, weights.mapped, 0
+    status = use_device(c, model, flags >> _DEVICE_SHIFT, error)
+    with c.if_(status):
+        close(c, model)
+        c.give(status)
     made[0] = model
 
 

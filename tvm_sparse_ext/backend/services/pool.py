@@ -19,8 +19,8 @@ from ...ir.targets import target_architecture
 from ...runtime.native.abi import Word, fields
 from ..code import At, Code, Routine, Variable
 from .cores import CpuSet, process_affinity
-from .memory import current, new_workspace, release_all
-from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Workspace
+from .memory import new_workspace, release_all
+from .records import CURRENT, MOST_THREADS, SCRATCH_SLOTS, Workspace, current
 
 # The bits of `Pool.state`, which also counts the workers inside the job.
 _OPEN, _AWAITED, _INSIDE = 1, 2, 4

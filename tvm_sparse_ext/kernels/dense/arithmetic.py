@@ -1,5 +1,6 @@
 """Element-wise functions and reductions with TensorFlow's edge cases."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from ...ir.scalars import (
     const,
     dtype_of,
     is_float,
+    maximum,
+    minimum,
     product,
     select,
     simplify,
@@ -39,6 +42,7 @@ COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
+_MOST_SELECTED = 3
 _MOST_UNROLLED = 8  # more parts of one width share their code, through a table
 
 
@@ -123,11 +127,28 @@ def normalize(total: Expr, combiner: str, count: Expr) -> Expr:
     return total
 
 
+def _selected(parts: Sequence[te.Tensor], axis: int, *index: Expr) -> Expr:
+    """An element of a concatenation. It reads every part, which on a GPU costs less than the
+    launches that fusing saves."""
+    first, *rest = parts
+    place, size = index[axis], int(first.shape[axis])
+
+    def at(position: Expr) -> list[Expr]:
+        return [*index[:axis], position, *index[axis + 1 :]]
+
+    if not rest:
+        return first(*index)
+    later = _selected(rest, axis, *at(maximum(place - size, 0)))
+    return select(place < size, first(*at(minimum(place, size - 1))), later)
+
+
 def concat(parts: Sequence[te.Tensor], axis: int) -> te.Tensor:
     """Copies each part in turn. TOPI's tests every element against every part."""
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     rows = product(shape[:axis])
+    if on_gpu() and len(parts) <= _MOST_SELECTED and all(static(x.shape[axis]) for x in parts):
+        return injective("concat", shape, functools.partial(_selected, parts, axis))
 
     def body(k: Primitives, *buffers: Buffer) -> None:
         out = k.flat(buffers[-1], [rows, product(shape[axis:])])

@@ -1,15 +1,29 @@
 """Writes narrow columns side by side, from tensors or from the rows that ids pick in tables."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from tvm import te
 
-from ...ir.scalars import Buffer, Dim, Expr, as_index, minimum, negate, outside, select
+from ...ir.scalars import (
+    Buffer,
+    Dim,
+    Expr,
+    all_of,
+    as_index,
+    minimum,
+    negate,
+    outside,
+    select,
+    unravel,
+)
+from ...ir.targets import on_gpu
 from ..language.cpu_loops import vector_pieces
 from ..language.messages import Text, index_message
-from ..language.primitives import Primitives
+from ..language.primitives import Item, Primitives
 from ..language.stage import opaque
 from .tables import row_reader, stored_width
 
@@ -45,41 +59,79 @@ class _Field(IntEnum):
 
 
 def join_columns(columns: Sequence[Column], rows: Dim, dtype: str) -> te.Tensor:
-    """A matrix of the columns, on a CPU. An id that is not in its table is an error. Columns of one
-    kind share their code, so the kernel does not grow with their number."""
+    """A matrix of the columns. An id that is not in its table is an error. Columns of one kind
+    share their code, so the kernel does not grow with their number."""
     tensors = list(dict.fromkeys(x for own in columns for x in own[:2] if x is not None))
-    kinds: dict[_Kind, list[tuple[Column, int]]] = {}
+    groups: dict[_Kind, list[tuple[Column, int]]] = {}
     total = 0
     for own in columns:
         id_dtype = None if own.ids is None else str(own.ids.dtype)
         kind = _Kind(str(own.source.dtype), id_dtype, own.runs, own.width)
-        kinds.setdefault(kind, []).append((own, total))
+        groups.setdefault(kind, []).append((own, total))
         total += own.runs * own.width
+    ends = itertools.accumulate(map(len, groups.values()), initial=0)
+    kinds = dict(zip(groups, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
 
     def body(k: Primitives, *buffers: Buffer) -> None:
-        buffer_of, out = dict(zip(tensors, buffers, strict=False)), k.flat(buffers[-1])
-        tables = {kind: _describe(k, group, buffer_of) for kind, group in kinds.items()}
-        has_failed = k.stack([1], "int64")
-        k.store(has_failed, 0, 0)
-
-        def write(block: Expr) -> None:
-            first = k.let(block * _BLOCK_ROWS)
-            end = k.let(minimum(first + _BLOCK_ROWS, rows))
-            for kind, table in tables.items():
-                with k.loop(0, table.shape[0]) as number:
-                    column = _Reader(k, kind, table, number)
-                    with k.loop(first, end) as row, k.loop(0, kind.runs) as run:
-                        place = k.let(row * total + column.offset + run * kind.width)
-                        column.copy(row * kind.runs + run, out, place, has_failed)
-
-        k.map([(rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS], write, minimum(rows, _BLOCK_ROWS) * total)
-        with k.if_(has_failed[0] > 0):
-            for kind, table in tables.items():
+        buffer_of = dict(zip(tensors, buffers, strict=False))
+        table = _describe(k, list(itertools.chain(*groups.values())), buffer_of)
+        copy = _copy_by_element if on_gpu() else _copy_by_block
+        with k.if_(copy(k, kinds, k.share(table), k.flat(buffers[-1]), rows, total)):
+            for kind, numbers in kinds.items():
                 if kind.id_dtype:
-                    with k.loop(0, table.shape[0]) as number:
+                    with k.loop(numbers.start, numbers.stop) as number:
                         _Reader(k, kind, table, number).refuse_bad_id(rows * kind.runs)
 
     return opaque("join_columns", tensors, [([rows, total], dtype)], body)[0]
+
+
+def _copy_by_block(
+    k: Primitives, kinds: dict[_Kind, range], table: Buffer, out: Buffer, rows: Dim, total: int
+) -> Expr:
+    """Says whether an id is bad."""
+
+    def write(alarm: Callable[[], None], block: Expr) -> None:
+        first = k.let(block * _BLOCK_ROWS)
+        end = k.let(minimum(first + _BLOCK_ROWS, rows))
+        for kind, numbers in kinds.items():
+            with k.loop(numbers.start, numbers.stop) as number:
+                column = _Reader(k, kind, table, number)
+                with k.loop(first, end) as row, k.loop(0, kind.runs) as run:
+                    place = k.let(row * total + column.offset + run * kind.width)
+                    element = column.run(row * kind.runs + run, str(out.dtype), alarm)
+                    _copy_run(k, element, kind.width, out, place)
+
+    blocks = (rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS
+    return k.map_with_alarm([blocks], write, minimum(rows, _BLOCK_ROWS) * total)
+
+
+def _copy_run(k: Primitives, element: Item, width: int, out: Buffer, place: Expr) -> None:
+    if width > _WIDEST_UNROLLED:
+        with k.loop(0, width) as c:
+            k.store(out, place + c, element(c))
+        return
+    for first, size in vector_pieces(width):
+        with k.lanes(size) as c:
+            k.store(out, place + first + c, element(first + c))
+
+
+def _copy_by_element(
+    k: Primitives, kinds: dict[_Kind, range], table: Buffer, out: Buffer, rows: Dim, total: int
+) -> Expr:
+    """Says whether an id is bad. The threads of a row take the columns in the table's order."""
+
+    def write(alarm: Callable[[], None], row: Expr, thread: Expr) -> None:
+        first = 0
+        for kind, numbers in kinds.items():
+            shape = [len(numbers), kind.runs, kind.width]
+            with k.if_(all_of(thread >= first, thread < first + math.prod(shape))):
+                number, run, c = map(k.let, unravel(thread - first, shape))
+                column = _Reader(k, kind, table, numbers.start + number)
+                element = column.run(row * kind.runs + run, str(out.dtype), alarm)
+                k.store(out, row * total + column.offset + run * kind.width + c, element(c))
+            first += math.prod(shape)
+
+    return k.map_with_alarm([rows, total], write)
 
 
 def _describe(
@@ -116,28 +168,21 @@ class _Reader:
     def _array(self, field: _Field, dtype: str) -> Buffer:
         return self._k.view(self._field(field).astype("uint64"), [2**56], dtype)
 
-    def copy(self, run: Expr, out: Buffer, place: Expr, has_failed: Buffer) -> None:
+    def run(self, number: Expr, dtype: str, alarm: Callable[[], None]) -> Item:
+        """A function from a place in one run to its element."""
         k, width = self._k, self._kind.width
         if self._kind.id_dtype:
-            wanted = k.let(as_index(self._ids[run]))
+            wanted = k.let(as_index(self._ids[number]))
             is_valid = k.let(wanted.astype("uint64") < self._table_rows.astype("uint64"))
             with k.if_(negate(is_valid)):
-                k.store(has_failed, 0, 1)
-            run = select(is_valid, wanted, 0)
-        start = k.let(run * stored_width(width, self._kind.dtype))
-        element = row_reader(k, self._source, start, width, str(out.dtype))
-        if width > _WIDEST_UNROLLED:
-            with k.loop(0, width) as c:
-                k.store(out, place + c, element(c))
-            return
-        for first, size in vector_pieces(width):
-            with k.lanes(size) as c:
-                k.store(out, place + first + c, element(first + c))
+                alarm()
+            number = select(is_valid, wanted, 0)
+        start = k.let(number * stored_width(width, self._kind.dtype))
+        return row_reader(k, self._source, start, width, dtype)
 
     def refuse_bad_id(self, count: Dim) -> None:
         k = self._k
-        with k.loop(0, count) as i:
-            wanted = k.let(as_index(self._ids[i]))
-            with k.if_(outside(wanted, self._table_rows)):
-                start = Text(self._field(_Field.TEXT).astype("uint64"))
-                k.fail(start, *index_message(wanted, self._table_rows)[1:])
+        [bad] = k.find(count, lambda i: outside(as_index(self._ids[i]), self._table_rows))
+        with k.if_(bad < count):
+            start = Text(self._field(_Field.TEXT).astype("uint64"))
+            k.fail(start, *index_message(k.read(self._ids, bad), self._table_rows)[1:])

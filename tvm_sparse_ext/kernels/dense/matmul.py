@@ -1,4 +1,4 @@
-"""Matrix products on a CPU: register tiles over packed panels of the right operand."""
+"""Matrix products, and their form on a CPU: register tiles over panels of the right operand."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -19,18 +19,16 @@ from ...ir.scalars import (
     maximum,
     minimum,
     product,
-    same,
     select,
     static,
     unravel,
 )
-from ..language import scalar
+from ...ir.targets import on_gpu
 from ..language.cpu import Cpu
 from ..language.cpu_loops import vector_pieces
 from ..language.stage import injective, opaque
-from ..language.vector_math import VECTOR_FORMS
-
-ACTIVATIONS = {"relu": scalar.relu, "relu6": scalar.relu6, **VECTOR_FORMS}
+from .gpu_matmul import GpuProduct
+from .products import Product
 
 _BLOCK_TILES = 8  # row tiles that reuse a stretch of a panel while it is in the cache
 _DEPTH_STEP = 256
@@ -102,7 +100,7 @@ def packed_matmul(
     order = order or range(len(left.shape))
     *lead, _ = (left.shape[axis] for axis in order)
     *strides, step = (product(left.shape[axis + 1 :]) for axis in order)
-    return Product(left, lead, strides, step, panels, columns, bias, activation).stage()
+    return _stage(Product(left, lead, strides, step, panels, columns, bias, activation))
 
 
 def sliding_matmul(
@@ -111,44 +109,15 @@ def sliding_matmul(
     """`packed_matmul` of `count` windows of each row of `left`, which start `stride` apart and may
     overlap. So a convolution along one axis needs no copy of its patches."""
     lead, strides = [left.shape[0], count], [left.shape[1], stride]
-    return Product(left, lead, strides, 1, panels, columns, None, "").stage()
+    return _stage(Product(left, lead, strides, 1, panels, columns, None, ""))
 
 
-def _offset(position: Expr, shape: Sequence[Dim], strides: Sequence[Dim]) -> Expr:
-    """Where the element at a row-major position lies, without dividing for axes that are dense."""
-    axes: list[tuple[Dim, Dim]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if axes and same(axes[-1][1], size * stride):
-            axes[-1] = axes[-1][0] * size, stride
-        elif static(size) != 1:
-            axes.append((size, stride))
-    index = unravel(position, [size for size, _ in axes])
-    return sum((i * stride for i, (_, stride) in zip(index, axes, strict=True)), const(0))
-
-
-@dataclass
-class Product:
-    """The result has the `lead` axes. The row of `left` for each index of those starts at that
-    times `strides`, and its elements lie `step` apart."""
-
-    left: te.Tensor
-    lead: Sequence[Dim]
-    strides: Sequence[Dim]
-    step: Dim
-    panels: te.Tensor
-    columns: Dim
-    bias: te.Tensor | None
-    activation: str
-
-    @property
-    def inputs(self) -> list[te.Tensor]:
-        return [self.left, self.panels] + ([] if self.bias is None else [self.bias])
-
-    def stage(self) -> te.Tensor:
-        output = [*self.lead, self.columns], str(self.left.dtype)
-        return opaque("packed_matmul", self.inputs, [output], lambda *xs: Tiles(self, *xs).write())[
-            0
-        ]
+def _stage(described: Product) -> te.Tensor:
+    output = [*described.lead, described.columns], str(described.left.dtype)
+    form = GpuProduct if on_gpu() else Tiles
+    return opaque(
+        "packed_matmul", described.inputs, [output], lambda *xs: form(described, *xs).write()
+    )[0]
 
 
 class Tiles:
@@ -160,7 +129,7 @@ class Tiles:
     ) -> None:
         self.described, self.k, self.dtype = described, k, str(left.dtype)
         *batch_shape, self.panel_count, self._depth, width = panels.shape
-        self._batch_axes, self.width = len(batch_shape), int(width)
+        self.width = int(width)
         self._batches, self.rows = (
             product(batch_shape),
             product(described.lead[len(batch_shape) :]),
@@ -244,11 +213,8 @@ class Tiles:
         first_total: Dim,
     ) -> None:
         """Adds a stretch of products to `totals`, which has a row for each row and panel."""
-        k, p, size, axes = self.k, self.described, self._lanes, self._batch_axes
-        base = k.let(_offset(batch, p.lead[:axes], p.strides[:axes]))
-        starts = [
-            k.let(base + _offset(k.let(row), p.lead[axes:], p.strides[axes:])) for row in rows
-        ]
+        k, p, size = self.k, self.described, self._lanes
+        starts = [k.let(p.row_start(batch, k.let(row))) for row in rows]
         # One array for each register, since LLVM takes apart a vector of three.
         places = list(itertools.product(panels, range(0, self.width, size)))
         sums = [[k.local([size], self.dtype) for _ in places] for _ in rows]
@@ -288,14 +254,8 @@ class Tiles:
             with k.loop(0, count) as r:
                 for start, size in vector_pieces(used):
                     with k.lanes(size) as c:
-                        value = totals[first_total + r, start + c]
-                        if self.bias is not None:
-                            value += self.bias[first + start + c]
-                        value = (
-                            ACTIVATIONS[self.described.activation](value)
-                            if self.described.activation
-                            else value
-                        )
+                        total = totals[first_total + r, start + c]
+                        value = self.described.finished(total, self.bias, first + start + c)
                         k.store(self._out, [batch, top + r, first + start + c], value)
 
         known = static(columns)

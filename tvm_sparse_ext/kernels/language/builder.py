@@ -131,9 +131,8 @@ class Builder:
         if device is _HOST and (static(size) is None or size >= _PROBED_BYTES):
             self.require_memory(size)
         pointer = self.allocate(size, device)
-        if device is _HOST:
-            with self.if_(tirx.isnullptr(pointer)):  # as a native model's runtime says it has none
-                self.throw()
+        with self.if_(tirx.isnullptr(pointer)):  # as a native model's runtime says it has none
+            self.throw()
         self._workspaces[-1].append((pointer, device))
         return self.view(pointer, shape, dtype, name)
 

@@ -33,6 +33,8 @@ from ...ir.workarounds import is_rounded_product
 from ...limits import DEFAULT_MEMORY_LIMIT
 from .cpu import Cpu
 from .cpu_loops import vector_pieces
+from .gpu import Gpu
+from .gpu_threads import WARP, Block
 from .long_sums import LANES
 from .memory import fits_in
 from .primitives import Primitives
@@ -42,6 +44,7 @@ from .vector_math import VECTOR_FORMS, to_bfloat16
 
 _TILE, _MANY_CALLS = 256, 8
 _VECTOR_ROWS, _SHORTEST_VECTOR = range(3, 65), 8
+_REORDERED = "float32", "float64"  # reductions that no compiler may reorder for us
 _CANCELLING = (tirx.Sub, tirx.EQ, tirx.LE, tirx.GE)
 
 
@@ -195,7 +198,7 @@ class _Writer:
     def _has_vectors(self, stage: Stage) -> bool:
         """Whether to write vectors, and not leave that to LLVM. It unrolls a short row of static
         length and then gathers columns, and it may not reorder a floating-point reduction."""
-        return isinstance(self.k, Cpu) and str(stage.output.dtype) in ("float32", "float64")
+        return isinstance(self.k, Cpu) and str(stage.output.dtype) in _REORDERED
 
     def _row_pieces(self, stage: Stage) -> list[tuple[int, _Lane]]:
         """The starts and the lanes of vectors that cover a row, if the stage suits them."""
@@ -231,6 +234,8 @@ class _Writer:
         is_long = (static(length) or LANES) >= _SHORTEST_VECTOR // 2
         if along_rows and is_long and self._has_vectors(stage) and combiner_of(stage):
             k.map(shape, functools.partial(self._reduce_in_lanes, stage), cost)
+        elif isinstance(k, Gpu) and along_rows and self._suits_warps(stage, length):
+            k.map_warps(shape, functools.partial(self._reduce_in_warp, k, stage))
         elif not along_rows and self._row_pieces(stage):
             k.map(shape[:-1], functools.partial(self._reduce_rows, stage), cost * shape[-1])
         elif isinstance(k, Cpu) and not along_rows and shape and (static(shape[-1]) or LANES) >= 4:
@@ -251,6 +256,20 @@ class _Writer:
         with self._loops(stage.steps.values()) as steps:
             total.set(self._evaluate(stage, [*index, *steps], total.get()))
         self.k.store(self.storage[stage.output], index, total.get())
+
+    def _suits_warps(self, stage: Stage, length: Dim) -> bool:
+        is_long = static(length) is None or int(length) >= WARP
+        return is_long and str(stage.output.dtype) in _REORDERED and bool(combiner_of(stage))
+
+    def _reduce_in_warp(self, k: Gpu, stage: Stage, block: Block, *index: Expr) -> None:
+        combine, (*outer, length) = combiner_of(stage), stage.steps.values()
+        assert combine is not None
+        total = k.cell(stage.initial)
+        with self._loops(outer) as steps, k.strided(block.lane, length, WARP) as step:
+            total.set(self._evaluate(stage, [*index, *steps, step], total.get()))
+        whole = block.reduce_warp(total.get(), combine)
+        with k.if_(block.lane < 1):
+            k.store(self.storage[stage.output], index, whole)
 
     def _accumulator(self, stage: Stage, lane: _Lane) -> Buffer:
         totals = self.k.local([lane.width], dtype_of(stage.initial))

@@ -93,7 +93,8 @@ class Primitives(Builder, ABC):
 
     @abstractmethod
     def find(self, count: Dim, *predicates: Item) -> list[Expr]:
-        """For each predicate, the first position where it holds, or `count`."""
+        """For each predicate, the first position where it holds, or `count`. It should seldom
+        hold: a GPU program goes on without waiting for the answer, and starts again if one does."""
 
     @abstractmethod
     def total(self, count: Dim, value: Item, emit: Callable[[Expr], None]) -> None:
@@ -137,6 +138,23 @@ class Primitives(Builder, ABC):
 
         `table` is on the host. The results of a job that it then marks irregular mean nothing.
         """
+
+    def share(self, array: Buffer) -> Buffer:
+        """A small array of the host's, for callbacks to read."""
+        return array
+
+    def aligned(self, address: Expr, alignment: int) -> Expr:
+        """The address of a whole tensor, with a hint that its rows start at multiples of this."""
+        return address
+
+    def map_with_alarm(
+        self, shape: Sequence[Dim], body: Callable[..., None], cost: Dim = 1
+    ) -> Expr:
+        """Runs `body(alarm, *coordinates)`, and says whether any has called `alarm()`."""
+        has_rung = self.stack([1], "int64")
+        self.store(has_rung, 0, 0)
+        self.map(shape, lambda *index: body(lambda: self.store(has_rung, 0, 1), *index), cost)
+        return self.let(has_rung[0]) > 0
 
     def wrapped(self, value: Expr) -> Expr:
         """A uint64 expression whose arithmetic may wrap, kept from TVM's simplifier."""

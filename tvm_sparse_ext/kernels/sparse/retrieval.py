@@ -4,7 +4,8 @@ from tvm import te
 
 from ...ir.scalars import Buffer, Dim, Expr, clamp, const, minimum, unravel
 from ...ir.workarounds import divisor
-from ..dense.matmul import Product, Tiles
+from ..dense.matmul import Tiles
+from ..dense.products import Product
 from ..language.cpu import Cpu
 from ..language.stage import opaque
 from .top_k import Winners, float_of, key_dtype, ordered_bits

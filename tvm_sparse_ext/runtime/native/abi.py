@@ -10,7 +10,9 @@ from ctypes import POINTER, Structure
 from enum import IntEnum
 from typing import Any
 
-VERSION = 1
+VERSION, GPU_VERSION = 1, 2
+"""Of a `Description`, and of one that is a `GpuDescription`."""
+
 Word = ctypes.c_int64
 """An integer or an address."""
 
@@ -91,6 +93,46 @@ class Description(Structure):
         *fields("unused_count", unused_names=Words),
         *fields("weight_count", "weight_bytes", weight_offsets=Words),
         *fields(hooks=Words),
+    ]
+
+
+CUDA_DEVICE = 2  # kDLCUDA
+LAUNCH, UPLOAD, DOWNLOAD, COPY, IS_CAREFUL = GPU_SERVICES = (
+    "tse_launch",
+    "tse_upload",
+    "tse_download",
+    "tse_copy",
+    "tse_is_careful",
+)
+"""What the library of a GPU model calls besides. Their hooks follow the `HOOKS`."""
+
+
+class Launch(Structure):
+    """The words of a launch. The kernel's arguments follow, and then as many words to spare. The
+    first two arguments are for the runtime to set: see `backend.gpu_code`."""
+
+    _fields_ = [
+        *fields("name", grid=Word * 3, block=Word * 3),
+        *fields("shared_bytes", "argument_count", arguments=Word * 0),
+    ]
+
+
+class GpuDescription(Structure):
+    """Its tensors, slots and weights are on the device. `toolkit` is as `CUDA_VERSION` has it."""
+
+    _fields_ = [*Description._fields_, *fields("device_code", "toolkit", weight_sizes=Words)]
+
+
+class TensorCall(Structure):
+    """The first argument of `tse_gpu_tensor_entry`. `stream_of` is `TVMFFIEnvGetStream`.
+
+    Afterwards `refused` is the number of a tensor that does not fit its input, or -1. Without an
+    error, `outputs` has a `DLManagedTensor` for each output, and two for strings.
+    """
+
+    _fields_ = [
+        *fields("model", "stream_of", "are_converted"),
+        *fields("refused", "status", "message", outputs=Words),
     ]
 
 

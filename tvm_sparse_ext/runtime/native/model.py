@@ -22,7 +22,7 @@ _MOST_THREADS = 2**31
 _runtimes: dict[bytes, ctypes.CDLL] = {}
 
 
-def _runtime(library: bytes) -> ctypes.CDLL:
+def runtime_of(library: bytes) -> ctypes.CDLL:
     """Models that came with the same runtime library share it, and so its threads."""
     if library in _runtimes:
         return _runtimes[library]
@@ -45,27 +45,39 @@ def _describes(own: abi.Description, artefact: Artefact) -> bool:
         for specs in (signature.used_inputs, signature.outputs)
     ]
     layout = own.weight_offsets[: own.weight_count], own.weight_bytes
-    return declared == listed and layout == artefacts.weight_layout(artefact.weights)
+    is_for_gpu = own.version == abi.GPU_VERSION
+    return (declared, layout, is_for_gpu) == (
+        listed,
+        artefacts.weight_layout(artefact.weights),
+        artefact.platform.device == "cuda",
+    )
 
 
-def _adopt(artefact: Artefact, threads: int) -> Any:
-    """The native entry of a new instance of the model, which is closed with its last user."""
-    runtime = _runtime(artefact.runtime)
-    weights = (abi.Word * len(artefact.weights))(*(x.ctypes.data for x in artefact.weights))
-    model, error = ctypes.c_void_p(), ctypes.c_char_p()
-    code = artefact.library, abi.Word(len(artefact.library))
-    results = ctypes.byref(model), ctypes.byref(error)
-    if status := runtime.tse_adopt(*code, weights, abi.Word(threads), *results):
+def _succeed(runtime: ctypes.CDLL, function: Any, *arguments: Any) -> None:
+    error = ctypes.c_char_p()
+    if status := function(*arguments, ctypes.byref(error)):
         message = (error.value or b"").decode(errors="replace")
         runtime.tse_free_error(error)
         raise (InvalidModelError if status == abi.Status.INVALID_MODEL else Error)(message)
+
+
+def _adopt(artefact: Artefact, threads: int, device: int) -> tuple[Any, int]:
+    """The native entry and the address of a new instance of the model, which is closed with the
+    entry's last user."""
+    runtime, model = runtime_of(artefact.runtime), ctypes.c_void_p()
+    weights = (abi.Word * len(artefact.weights))(*(x.ctypes.data for x in artefact.weights))
+    code = artefact.library, abi.Word(len(artefact.library))
+    _succeed(runtime, runtime.tse_adopt, *code, weights, abi.Word(threads), ctypes.byref(model))
     # Not at exit, when a daemon thread may still be inside a call.
     weakref.finalize(weights, runtime.tse_close, model).atexit = False
-    if not _describes(abi.ModelStart.from_address(model.value or 0).description.contents, artefact):
+    address = model.value or 0
+    if not _describes(abi.ModelStart.from_address(address).description.contents, artefact):
         raise InvalidModelError("the model is damaged: its manifest is not that of its library")
-    plan = make_plan(artefact.signature, model.value or 0)
+    if artefact.platform.device == "cuda":
+        _succeed(runtime, runtime.tse_gpu_use_device, model, abi.Word(device))
+    plan = make_plan(artefact.signature, address)
     plan.kept += [weights, artefact.weights]
-    return builtin(address_of(runtime.tse_python_entry), plan)
+    return builtin(address_of(runtime.tse_python_entry), plan), address
 
 
 def _not_started(_inputs: Any) -> None:
@@ -73,8 +85,8 @@ def _not_started(_inputs: Any) -> None:
 
 
 class NativeModel(Model):
-    def __init__(self, artefact: Artefact, threads: int | None = None) -> None:
-        super().__init__(artefact, threads)
+    def __init__(self, artefact: Artefact, threads: int | None = None, device: int = 0) -> None:
+        super().__init__(artefact, threads, device)
         self._entry: Any = _not_started
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -102,4 +114,6 @@ class NativeModel(Model):
     def _start(self) -> None:
         if self._entry is _not_started:
             host.check_platform(self._artefact.platform)
-            self._entry = _adopt(self._artefact, min(self._threads or 0, _MOST_THREADS))
+            threads = min(self._threads or 0, _MOST_THREADS)
+            self._instance = _adopt(self._artefact, threads, self._device)
+            self._entry = self._instance[0]

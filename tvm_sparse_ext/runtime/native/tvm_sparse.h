@@ -1,8 +1,8 @@
-/* The C interface to a model that tvm_sparse_ext has compiled for a CPU.
+/* The C interface to a model that tvm_sparse_ext has compiled for a CPU or for cuda.
  *
- * Link with the libtvm_sparse.so beside this file, which needs only libc. One copy of it opens any
- * number of models, and they share one pool of threads. Any thread may call any function, on one
- * model too, except that tse_close must be a model's last call.
+ * Link with the libtvm_sparse.so beside this file, which needs only libc, and for cuda NVIDIA's
+ * driver. One copy of it opens any number of models, and they share one pool of threads. Any thread
+ * may call any function, on one model too, except that tse_close must be a model's last call.
  */
 #ifndef TVM_SPARSE_H
 #define TVM_SPARSE_H
@@ -73,6 +73,9 @@ typedef struct {
 
 /* A flag for tse_open: do not read the weights to compare them with their checksum. */
 enum { TSE_NO_VERIFY = 1 };
+
+/* Another: the device for a cuda model, by default 0. Inputs and outputs are on the host. */
+#define TSE_DEVICE(number) ((int64_t)(number) << 32)
 
 /* Functions that give a status take `error` last, which may be NULL. They set *error to a message
  * for tse_free_error if they fail, and to NULL if they succeed or have no memory even for that. */

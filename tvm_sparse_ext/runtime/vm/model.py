@@ -29,8 +29,8 @@ from .tvm_runtime import (
 
 
 class VmModel(Model):
-    def __init__(self, artefact: Artefact, threads: int | None = None) -> None:
-        super().__init__(artefact, threads)
+    def __init__(self, artefact: Artefact, threads: int | None = None, device: int = 0) -> None:
+        super().__init__(artefact, threads, device)
         signature = artefact.signature
         self._specs = signature.used_inputs
         # None matches no array, so those of a type that DLPack lacks are always converted.
@@ -51,7 +51,7 @@ class VmModel(Model):
         ]
         gives_strings = any(spec.dtype == "string" for spec in signature.outputs)
         self._has_plain_outputs = not gives_strings and not signature.squeezed
-        self._device = tvm_ffi.device("cpu")
+        self._tvm_device = tvm_ffi.device("cpu")
         self._main: Any = None
         self._weights: list[Any] = []
 
@@ -118,13 +118,13 @@ class VmModel(Model):
             self._machine, self._main = machine, machine["main"]
 
     def _load(self) -> Any:
-        return start_machine(self._artefact.library, self._device)
+        return start_machine(self._artefact.library, self._tvm_device)
 
     def _place(self, array: np.ndarray) -> Any:
         """The array as a tensor where the kernels can read it."""
         # NumPy gives an empty array strides that TVM refuses.
         if array.dtype.isbuiltin != 1 or not array.size:
-            return to_tensor(array, self._device)
+            return to_tensor(array, self._tvm_device)
         if array.flags.writeable:
             return array
         return read_only_tensor(array)

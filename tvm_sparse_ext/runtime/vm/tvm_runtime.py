@@ -7,7 +7,7 @@ import importlib.util
 import threading
 import types
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ import numpy as np
 import tvm_ffi
 from tvm_ffi.libinfo import load_lib_ctypes
 
-from ...errors import Error, register_with_tvm
+from ...cuda_toolkit import INSTALL
+from ...errors import NO_CUDA_DEVICE, Error, register_with_tvm
+from .. import cuda_driver
 from ..libraries import library_file
 from ..signature import numpy_dtype
 
 _NUMPY = np.lib.NumpyVersion(np.__version__)
+_CUDA_RELEASE = 13  # that TVM's wheel is built with
 _POOLED_ALLOCATOR = 2
 _EXISTS = 0  # kExist
 _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
@@ -70,20 +73,26 @@ def start_machine(library: bytes, device: tvm_ffi.Device) -> Any:
     return machine
 
 
-def cuda_device() -> tvm_ffi.Device:
-    """The first GPU, or an error that says what is missing."""
+def load_cuda_runtime() -> None:
+    """TVM's own, which looks for NVIDIA's only where the system keeps libraries."""
     _load_library("tvm_runtime")
+    cuda_driver.require_release(_CUDA_RELEASE)
     try:
+        with suppress(ImportError):
+            from cuda.pathfinder import load_nvidia_dynamic_lib
+
+            load_nvidia_dynamic_lib("cudart")
         _load_library("tvm_runtime_cuda")
     except (OSError, RuntimeError) as error:
-        raise Error(
-            f"the model is for cuda, and this machine has no CUDA driver or runtime: {error}"
-        ) from None
-    device = tvm_ffi.device("cuda")
-    if not global_function("runtime.GetDeviceAttr")(
-        device.dlpack_device_type(), device.index, _EXISTS
-    ):
-        raise Error("the model is for cuda, and this machine has no CUDA device")
+        raise Error(f"TVM needs CUDA {_CUDA_RELEASE}'s runtime; {INSTALL}: {error}") from None
+
+
+def cuda_device(number: int) -> tvm_ffi.Device:
+    """The GPU, or an error that says what is missing."""
+    load_cuda_runtime()
+    device = tvm_ffi.device("cuda", number)
+    if not global_function("runtime.GetDeviceAttr")(device.dlpack_device_type(), number, _EXISTS):
+        raise Error(NO_CUDA_DEVICE % (number, "TVM does not find it"))
     return device
 
 
@@ -102,8 +111,8 @@ def compiled_kernels(binary: bytes) -> Iterator[None]:
                 tvm_ffi.register_global_func(_COMPILE_CALLBACK, earlier, override=True)
 
 
-def synchronize(device: tvm_ffi.Device) -> None:
-    global_function("runtime.Device_StreamSync")(device, 0)
+def synchronize(device: tvm_ffi.Device, stream: int = 0) -> None:
+    global_function("runtime.Device_StreamSync")(device, stream)
 
 
 def is_native(dtype: str) -> bool:

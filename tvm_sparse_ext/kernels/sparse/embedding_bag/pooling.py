@@ -1,5 +1,6 @@
 """The fast path: a column as a segmented reduction."""
 
+import math
 from collections.abc import Callable
 
 import tvm
@@ -9,6 +10,7 @@ from ....ir.scalars import Buffer, Expr, as_expr, const, maximum, minimum, negat
 from ...dense.arithmetic import COMBINERS, SUMS
 from ...dense.tables import row_reader, stored_width
 from ...language import scalar
+from ...language.gpu_threads import VECTOR_BYTES
 from ...language.primitives import Item, Job, Primitives, Reduction
 from ..segment import empty_value, initial_value
 from .columns import Pooling
@@ -26,9 +28,9 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
 
     def describe(table: Buffer, job: Expr) -> tuple[Item, Reduction]:
         field = fields_of(k, table, job)
-        source = array_at(k, field(Field.TABLE), kind.table_dtype or kind.dtype)
         out, stride = array_at(k, field(Field.OUT), kind.dtype), field(Field.OUT_STRIDE)
         if kind.layout is None:
+            source = array_at(k, field(Field.TABLE), kind.dtype)
 
             def copy(row: Expr) -> Callable[[Expr, Expr], None]:
                 return lambda _, c: k.store(out, row * stride + c, source[row * width + c])
@@ -37,6 +39,9 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
         entries = Entries(k, table, job, kind.layout)
         vocabulary, last = field(Field.VOCABULARY), field(Job.ENTRIES) - 1
         row_length = stored_width(width, kind.table_dtype)
+        row_bytes = row_length * tvm.DataType(kind.table_dtype).itemsize
+        start = k.aligned(field(Field.TABLE).astype("uint64"), math.gcd(row_bytes, VECTOR_BYTES))
+        source = k.view(start, [2**56], kind.table_dtype)
         default = k.let(field(Field.DEFAULT_ID) * row_length)
         default_weight = k.let(
             tirx.reinterpret("float64", field(Field.DEFAULT_WEIGHT)).astype(working)
