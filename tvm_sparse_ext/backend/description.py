@@ -21,7 +21,7 @@ _FORWARDED = {
 }
 _GPU_FORWARDED = {
     name: (name.replace("tse_", "tse_hook_"), ", ".join(f"i64 %a{i}" for i in range(count)))
-    for name, count in zip(abi.GPU_SERVICES, (1, 3, 3, 3, 0), strict=True)
+    for name, count in zip(abi.GPU_SERVICES, (1, 3, 3, 3, 0, 1), strict=True)
 }
 
 

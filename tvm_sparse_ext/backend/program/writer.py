@@ -19,6 +19,7 @@ from ...ir.scalars import (
     as_expr,
     as_index,
     dtype_of,
+    is_float,
     plain,
     product,
     select,
@@ -41,6 +42,7 @@ from .frame import FRAME, WEIGHTS, Shape, Tensor
 from .gpu_steps import GpuSteps
 from .kernels import Kernel, NeedsTheVm
 from .moves import Moves
+from .size_inputs import read_size_inputs, size_inputs
 from .steps import Steps
 
 WEIGHT = "tse.weight"
@@ -94,6 +96,9 @@ def write_program(
     with steps.sequence():
         scope: Scope = {}
         input_places = writer.take_inputs(list(function.params), specs or {}, scope)
+        if isinstance(steps, GpuSteps):
+            with target:
+                writer.read_sizes(function, scope)
         result = writer.follow(function.body, scope, is_result=True)
         output_places = list(map(writer.give_output, _leaves(result)))
     body = flushing(steps.c.finish(), shared.architecture)
@@ -170,6 +175,17 @@ class _Writer:
             self.steps.count_step()
         self._match_all(parameters, scope)
         return places
+
+    def read_sizes(self, function: relax.Function, scope: Scope) -> None:
+        """All at once, where the inputs that hold them may lie on a GPU."""
+        if not (inputs := size_inputs(function)):
+            return
+        # Indices and ids may have a row for each entry, so the batch size is that of floats.
+        matrices = (scope[x] for x in function.params if x.ty.ndim > 1 and is_float(dtype_of(x)))
+        batch = next((x.sizes[0] for x in matrices if static(x.sizes[0]) is None), -1)
+        kernel, tensors = read_size_inputs(self.steps, [scope[x] for x in inputs], batch)
+        self._shared.kernels[kernel.function, False] = kernel
+        scope.update(zip(inputs, tensors, strict=True))
 
     def give_output(self, tensor: Tensor) -> int:
         place = self.steps.frame.word_count

@@ -97,12 +97,8 @@ class Description(Structure):
 
 
 CUDA_DEVICE = 2  # kDLCUDA
-LAUNCH, UPLOAD, DOWNLOAD, COPY, IS_CAREFUL = GPU_SERVICES = (
-    "tse_launch",
-    "tse_upload",
-    "tse_download",
-    "tse_copy",
-    "tse_is_careful",
+LAUNCH, UPLOAD, DOWNLOAD, COPY, IS_CAREFUL, HAS_TWIN = GPU_SERVICES = tuple(
+    f"tse_{name}" for name in ("launch", "upload", "download", "copy", "is_careful", "has_twin")
 )
 """What the library of a GPU model calls besides. Their hooks follow the `HOOKS`."""
 

@@ -128,7 +128,8 @@ def _attempt(c: Code, workspace: At[Workspace], kept: At[Slot], is_careful: Expr
     """Says whether it has given the outputs. Either way the stream is idle afterwards."""
     work = workspace.on_gpu
     description = work.gpu.description
-    work.is_careful, work.scratch_depth, workspace.scratch_depth = is_careful, 0, 0
+    work.is_careful = is_careful
+    work.has_given_up = work.scratch_depth = workspace.scratch_depth = 0
     has_outputs = c.cell(0)
     with c.unless(c.invoke(description.main, workspace.frame, work.gpu.weights, result="int32")):
         has_outputs.set(_fetch_outputs(c, workspace, kept))
@@ -147,9 +148,10 @@ def _run(c: Code, gpu: At[Gpu], workspace: At[Workspace], chosen: Expr, kept: At
     careful_calls = c.atomic_read(counter)  # a lost update does no harm
     c.atomic_write(counter, maximum(careful_calls - 1, 0))
     c.give_if(_attempt(c, workspace, kept, careful_calls), True)
-    c.give_if(any_of(c.is_set(work.error), equal(work.has_given_up, 0)))
+    c.give_unless(work.has_given_up)
+    # Any error since then may come of what the check would have refused.
     c.invoke("free", workspace.message)
-    workspace.message = 0
+    workspace.message = work.error = 0
     stream.copy(c, work.status.address, 0, 8)
     c.give_unless(_attempt(c, workspace, kept, True))
     c.atomic_write(counter, _CAREFUL_CALLS)

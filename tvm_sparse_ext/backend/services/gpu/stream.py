@@ -18,12 +18,12 @@ def wait(c: Code, work: At[GpuWork]) -> None:
     """Waits for the stream, and says whether the run can go on."""
     status = At(c, Word, work.mail.address)
     with c.if_(status):  # unless there was no memory for it
+        status[0] = 0
         driver.enqueue(c, work, "cuMemcpyDtoHAsync", status, work.status.address, 8)
     driver.enqueue(c, work, "cuStreamSynchronize")
-    work.mail_bytes = STATUS_BYTES
-    c.give_if(work.error)
-    work.has_given_up = status[0]
-    c.give(equal(work.has_given_up, 0))
+    c.give_unless(status)
+    work.mail_bytes, work.has_given_up = STATUS_BYTES, status[0]
+    c.give(equal(work.has_given_up | work.error, 0))
 
 
 @Routine
@@ -123,5 +123,11 @@ def is_careful(c: Code) -> None:
     c.give(current(c).on_gpu.is_careful)
 
 
-HOOKS = (launch, upload, download, copy, is_careful)
+@Routine
+def has_twin(c: Code, address: Expr) -> None:
+    """Whether a download from here needs no wait."""
+    c.give(c.is_set(_twin_on_host(c, current(c).on_gpu, address)))
+
+
+HOOKS = (launch, upload, download, copy, is_careful, has_twin)
 """The routines behind `abi.GPU_SERVICES`, in their order."""
