@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint format bench peers memcheck
+.PHONY: demo test test-oldest lint format bench peers memcheck bundle
 
 demo: $(VENV)/.tensorflow
 	$(BIN)/python scripts/demo.py
@@ -42,6 +42,13 @@ bench: $(VENV)/.dev
 # Needs Valgrind and x86-64.
 memcheck: $(VENV)/.dev
 	$(BIN)/python scripts/check_memory.py
+
+# For a machine with a GPU of this architecture, and with this Python. See docs/cuda.md.
+GPU ?= sm_90
+bundle: $(VENV)/.dev
+	mkdir -p build
+	TVM_SPARSE_CACHE_DIR=$(CURDIR)/build/cache $(BIN)/python scripts/pack_bundle.py build/bundle.tar.xz \
+		--target $(GPU) $(if $(GPU_PYTHON),--python $(GPU_PYTHON))
 
 # Optional. With these installed, `make bench` times the other engines too.
 peers:

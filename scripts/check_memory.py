@@ -13,7 +13,6 @@ from pathlib import Path
 
 from pack_bundle import Bundle
 
-import tvm_sparse_ext as tse
 from tvm_sparse_ext.backend import cache
 from tvm_sparse_ext.backend.program import frame, steps
 from tvm_sparse_ext.backend.services import blocks, memory
@@ -23,9 +22,6 @@ TARGET = {"kind": "llvm", "mcpu": "x86-64-v3"}  # Valgrind has no AVX-512
 
 class ExactBundle(Bundle):
     SHAPES = ("dynamic", "static")
-
-    def save_model(self, source, path):
-        tse.compile(source, self.target).save(path)
 
 
 def allocate_exactly():
@@ -43,7 +39,9 @@ def main():
     names = parser.parse_args().only
     allocate_exactly()
     with tempfile.TemporaryDirectory() as folder:
-        ExactBundle(Path(folder), TARGET).add_checks(names)
+        bundle = ExactBundle(Path(folder), TARGET)
+        bundle.add_checks(names)
+        bundle.finish()
         options = ["--leak-check=full", "--show-leak-kinds=definite", "--error-limit=no"]
         options += ["--keep-debuginfo=yes", "--fair-sched=yes", "--log-file=valgrind.log"]
         settings = {"PYTHONMALLOC": "malloc"}

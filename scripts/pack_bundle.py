@@ -6,13 +6,15 @@ There, with only Python and NumPy: `tar xf bundle.tar.xz && python bundle/run_bu
 import argparse
 import hashlib
 import importlib.metadata
+import itertools
 import json
-import re
+import math
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +26,7 @@ import tensorflow as tf
 import tvm
 import workloads
 from cases import CASES
+from cuda.pathfinder import load_nvidia_dynamic_lib
 from harness import named
 from test_conformance import expected_rows, imported, row_types
 from test_models import WORKLOADS
@@ -31,12 +34,39 @@ from test_models import WORKLOADS
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import api
 from tvm_sparse_ext.backend import build, pipeline, targets
-from tvm_sparse_ext.runtime import artefact
+from tvm_sparse_ext.runtime import artefact, host
 from tvm_sparse_ext.tools.reference import reference_model
 
-LARGEST_BYTES = 40_000_000
+LARGEST_BYTES = 60_000_000
 LARGEST_ARRAY = 3_000_000
-COLUMNS, VOCABULARY, WIDTH = 26, 100_000, 64
+COLUMNS, WIDTH = 26, 64
+
+
+def layers(*sizes):
+    rng = np.random.default_rng(sizes)
+    return [
+        (
+            np.float32(rng.normal(0, depth**-0.5, [depth, units])),
+            np.float32(rng.normal(0, 0.1, units)),
+        )
+        for depth, units in itertools.pairwise(sizes)
+    ]
+
+
+def pooled(table, ids):
+    return tf.nn.safe_embedding_lookup_sparse(table, ids, combiner="sum")
+
+
+def dlrm(x, tables, ids, bottom, top):
+    """`run_bundle.py` has the same in PyTorch."""
+    for kernel, bias in bottom:
+        x = tf.nn.relu(x @ kernel + bias)
+    z = tf.stack([x, *map(pooled, tables, ids)], 1)
+    dots = tf.reshape(tf.matmul(z, z, transpose_b=True), [-1, (COLUMNS + 1) ** 2])
+    x = tf.concat([x, tf.gather(dots, np.flatnonzero(np.tri(COLUMNS + 1, k=-1)), axis=1)], 1)
+    for kernel, bias in top[:-1]:
+        x = tf.nn.relu(x @ kernel + bias)
+    return {"y": tf.sigmoid(x @ top[-1][0] + top[-1][1])}
 
 
 class Bundle:
@@ -45,22 +75,28 @@ class Bundle:
     def __init__(self, folder, target):
         self.folder, self.target, self.checks = folder, target, []
         (folder / "arrays").mkdir(parents=True)
+        self._compilers, self._compiling = ThreadPoolExecutor(host.core_count()), {}
 
-    def add_model(self, source, name=None):
-        name = name or f"model{len(self.checks)}"
-        self.save_model(source, self.folder / "models" / name)
+    def add_model(self, mod, name=None):
+        """Compiles it meanwhile, since most of that time is nvcc's."""
+        name = name or f"model{len(self._compiling)}"
+        self._compiling[name] = self._compilers.submit(
+            self._save, mod, self.folder / "models" / name
+        )
         return name
 
-    def save_model(self, source, path):
-        """For the VM even on a CPU, where the bundle then tries all that a GPU's would use."""
-        mod, target = api.import_model(source), targets.resolve(self.target)
-        signature = api.signature_of(mod)
-        lowered = build.lower_for_vm(pipeline.optimize(target)(mod), signature, target)
-        artefact.save(build.vm_artefact(lowered, signature, target), path)
+    def _save(self, mod, path):
+        tse.compile(mod, self.target).save(path)
+        for name in (artefact.C_HEADER, artefact.C_LIBRARY):
+            (path / name).unlink()
 
     def add_checks(self, names):
         for name in names or [*CASES, *WORKLOADS]:
             (self.add_case if name in CASES else self.add_workload)(name)
+
+    def finish(self):
+        for compiled in self._compiling.values():
+            compiled.result()
         shutil.copy(Path(__file__).with_name("run_bundle.py"), self.folder)
         (self.folder / "checks.json").write_text(json.dumps(self.checks))
 
@@ -110,21 +146,44 @@ class Bundle:
                 inputs = workload.inputs(batch)
                 self.add_check(f"{name}, batch {batch}", model, inputs, reference(inputs))
 
-    def add_timed_models(self):
+    def add_vm_check(self):
+        """A model on TVM's VM, as those of earlier releases are."""
+        case, target = CASES["chain"], targets.resolve(self.target)
+        mod = imported("chain", *row_types(case.rows[0], "dynamic"))
+        signature = api.signature_of(mod)
+        lowered = build.lower_for_vm(pipeline.optimize(target)(mod), signature, target)
+        artefact.save(build.vm_artefact(lowered, signature, target), self.folder / "models/vm")
+        self.add_check("chain, on the VM", "vm", named(*case.rows[0]), expected_rows("chain")[0])
+
+    def add_timed_models(self, rows):
+        """The tables are inputs, so that they can be made there and need not travel."""
+
+        def add(name, function, *specs):
+            traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+            self.add_model(tse.from_tensorflow(traced), name)
+
         for name, key in (("reshape", "SparseReshape"), ("fill", "SparseFillEmptyRows, sorted")):
             function, specs, _ = bench_operators.OPERATORS[key]
-            self.add_model(tf.function(function).get_concrete_function(*specs), name)
-
-        # The tables are inputs, so that they can be made there and need not travel.
-        def lookups(tables, ids):
-            pooled = [
-                tf.nn.safe_embedding_lookup_sparse(t, i, combiner="sum")
-                for t, i in zip(tables, ids, strict=True)
-            ]
-            return {"y": tf.concat(pooled, 1)}
-
-        specs = [tf.TensorSpec([VOCABULARY, WIDTH])] * COLUMNS, [workloads.sp_spec()] * COLUMNS
-        self.add_model(tf.function(lookups).get_concrete_function(*specs), "lookups")
+            add(name, function, *specs)
+        table, sparse = tf.TensorSpec([rows, WIDTH]), workloads.sp_spec()
+        add(
+            "lookup",
+            lambda table, ids: {"y": pooled(table, ids)},
+            tf.TensorSpec([100 * rows, WIDTH]),
+            sparse,
+        )
+        bottom, top = (
+            layers(13, 512, 256, WIDTH),
+            layers(WIDTH + math.comb(COLUMNS + 1, 2), 512, 256, 1),
+        )
+        np.savez(self.folder / "dlrm.npz", *itertools.chain(*bottom, *top))
+        add(
+            "dlrm",
+            lambda dense, tables, ids: dlrm(dense, tables, ids, bottom, top),
+            tf.TensorSpec([None, 13]),
+            [table] * COLUMNS,
+            [sparse] * COLUMNS,
+        )
 
     def add_runtime(self, python_version):
         site, package = self.folder / "site", ROOT / "tvm_sparse_ext"
@@ -134,9 +193,7 @@ class Bundle:
         for library in Path(tvm.__file__).parent.glob("lib/libtvm_runtime*.so"):
             if "extra" not in library.name:
                 shutil.copy(library, site / "tvm/lib")
-                linked = subprocess.run(["ldd", library], capture_output=True, text=True).stdout
-                for path in re.findall(r"=> (\S*libcudart\S*)", linked):
-                    shutil.copy(path, site / "tvm/lib")
+        shutil.copy(load_nvidia_dynamic_lib("cudart").abs_path, site / "tvm/lib")
         (site / "apache_tvm.dist-info").mkdir()
         (site / "apache_tvm.dist-info/METADATA").write_text(
             f"Name: apache-tvm\nVersion: {importlib.metadata.version('apache-tvm')}\n"
@@ -168,11 +225,14 @@ def main(arguments=None):
         "--python", default="{}.{}".format(*sys.version_info), help="its version there"
     )
     parser.add_argument("--only", nargs="+", help="names of cases and workloads")
+    parser.add_argument("--rows", type=int, default=100_000, help="of each table of the timed DLRM")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder:
         bundle = Bundle(Path(folder), options.target)
         bundle.add_checks(options.only)
-        bundle.add_timed_models()
+        bundle.add_vm_check()
+        bundle.add_timed_models(options.rows)
+        bundle.finish()
         bundle.add_runtime(options.python)
         with tarfile.open(options.output, "w:xz", preset=2 if options.only else 6) as archive:
             archive.add(folder, "bundle")

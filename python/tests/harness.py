@@ -1,6 +1,5 @@
 """Compiles a model in one of the ways that users do, and compares it with TensorFlow."""
 
-import contextlib
 import json
 import multiprocessing
 import os
@@ -82,8 +81,7 @@ def in_every_way(model):
     its threads in each order. All must give the same bits, or the same error."""
 
     def outcome(inputs, order):
-        is_ordered = cuda_standin.is_active()
-        with cuda_standin.setting("order", order) if is_ordered else contextlib.nullcontext():
+        with cuda_standin.in_order(order):
             try:
                 return on_host(model(inputs))
             except tse.InvalidInputError as error:

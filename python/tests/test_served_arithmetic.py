@@ -5,8 +5,6 @@ import ctypes.util
 import platform
 import re
 import resource
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -258,25 +256,3 @@ def test_the_caller_keeps_a_mode_of_its_own(denormal_model):
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(call).result() > 1
-
-
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="no nvcc")
-def test_nvcc_neither_approximates_nor_fuses(tmp_path, monkeypatch):
-    ptx, popen = tmp_path / "kernels.ptx", subprocess.Popen
-
-    def also_write_ptx(command, **options):
-        if "--fatbin" in command:
-            words = ["--ptx" if word == "--fatbin" else word for word in command]
-            words[words.index("-gencode") + 1] = "arch=compute_90,code=compute_90"
-            words[words.index("-o") + 1] = str(ptx)
-            assert popen(words).wait() == 0
-        return popen(command, **options)
-
-    monkeypatch.setattr(subprocess, "Popen", also_write_ptx)
-    function = trace(lambda x, y: [x // y, x * x - y * y], *[([None], "float32")] * 2)
-    tse.compile(function, "sm_90")
-    code = ptx.read_text()
-    assert "div.rn.ftz.f32" in code and "approx" not in code
-    [negative_zero] = set(re.findall(r"mov.f32\s+(%f\d+), 0f80000000", code))
-    addends = re.findall(r"fma.rn.ftz.f32.*, (%f\d+);", code)
-    assert addends == [negative_zero] * 2 and "sub.ftz.f32" in code

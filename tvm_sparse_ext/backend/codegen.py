@@ -55,9 +55,13 @@ def _lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 
 def finish_host(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    functions = {n: f.with_attr("target", target) for n, f in mod.functions_items()}
-    with target:
-        mod = tirx.get_tir_pipeline("s_tir")[1]()(tvm.IRModule(functions))
+    """`target` is the one that the functions have been lowered for."""
+    cpu = target.host or target
+    with cpu:
+        if target.host:  # a GPU has narrow floats that LLVM lacks, so they are still there
+            mod = tvm.IRModule({n: f.with_attr("target", cpu) for n, f in mod.functions_items()})
+            mod = tirx.transform.BF16StorageLegalize()(tirx.transform.FP8StorageLegalize()(mod))
+        mod = tirx.get_tir_pipeline("s_tir")[1]()(mod)
     return tvm.IRModule({n: f.without_attr("tirx.is_entry_func") for n, f in mod.functions_items()})
 
 

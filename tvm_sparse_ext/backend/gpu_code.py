@@ -86,7 +86,7 @@ def lower_kernels(kernels: Sequence[Kernel], target: Target) -> tuple[tvm.IRModu
     host = {name: _launching(function, device) for name, function in host.items()}
     guarded = tvm.IRModule({name: _guarded(function) for name, function in device.items()})
     source = codegen.cuda_source(guarded, target) if device else ""
-    return codegen.finish_host(tvm.IRModule(host), target.host), source
+    return codegen.finish_host(tvm.IRModule(host), target), source
 
 
 def kernel_code(kernels: Sequence[Kernel], target: Target) -> bytes:

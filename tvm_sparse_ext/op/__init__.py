@@ -40,6 +40,7 @@ from .reshape import sparse_reshape
 from .segment import segment_count, segment_reduce
 from .selection import drop_repeats, nonzero, unique
 from .sequences import count_runs, cumsum, iota, partition, row_ids, run_indices, stitch
+from .stock_cuda import use_the_extra
 from .strings import (
     as_string,
     cross_counts,
@@ -128,3 +129,6 @@ PIPELINE = "tvm_sparse"
 def _pipeline(**options: Any) -> Any:
     # Imported when it is asked for, since it is built on these operators.
     return importlib.import_module("..backend.pipeline", __name__).get_pipeline(**options)
+
+
+use_the_extra()

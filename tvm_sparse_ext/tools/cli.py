@@ -132,6 +132,8 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(
                 "--step-limit", type=int, metavar="ROUNDS", help="the most that a loop may take"
             )
+        if runs:
+            sub.add_argument("--device", type=int, default=0, metavar="N", help="the GPU, for cuda")
         if imports and runs:
             sub.add_argument(
                 "--reference",
@@ -280,7 +282,7 @@ def _run(options: argparse.Namespace) -> None:
     """Run a compiled model."""
     if options.output:
         _check_output(options.output, options.inputs)
-    model = load(options.model, verify=not options.no_verify)
+    model = load(options.model, verify=not options.no_verify, device=options.device)
     outputs = model(read_inputs(options.inputs, model.signature))
     if options.output:
         write_outputs(options.output, outputs)
@@ -322,9 +324,13 @@ def _verified(options: argparse.Namespace) -> tuple[Any, Model, Any, dict[str, n
     so then the model must agree without them, and what they cost is printed."""
     from ..api import compile
 
-    mod, model = _build(options)
+    mod, model = _build(options, device=options.device)
     arrays, reference = _arrays(options.inputs, model.signature), _reference(options, model)
-    exact = model if options.tables == "float32" else compile(mod, options.target)
+    exact = (
+        model
+        if options.tables == "float32"
+        else compile(mod, options.target, device=options.device)
+    )
     if not _agrees(options.model, exact(arrays), expected := reference(arrays)):
         return None
     if exact is not model:
@@ -352,7 +358,7 @@ def _bench(options: argparse.Namespace) -> int:
     for engine, seconds in times.items():
         print(f"{engine:<12}{timing.show(seconds):>12}")
     print(f"{'speed-up':<12}{times['TensorFlow'] / times['tvm-sparse']:>11.1f}x")
-    kernels = inspection.time_kernels(mod, targets.resolve(options.target), arrays)
+    kernels = inspection.time_kernels(mod, targets.resolve(options.target), arrays, options.device)
     _print_sections(
         {"kernels, each alone": [f"{timing.show(t):>10}  {name}" for name, t in kernels]}
     )

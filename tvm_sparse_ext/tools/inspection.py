@@ -122,18 +122,21 @@ def describe_kernels(
 
 
 def time_kernels(
-    mod: tvm.IRModule, target: Target, inputs: Mapping[str, np.ndarray]
+    mod: tvm.IRModule, target: Target, inputs: Mapping[str, np.ndarray], number: int = 0
 ) -> list[tuple[str, float]]:
     """Each kernel call in order, with its median seconds when repeated alone on its operands."""
     times = []
 
     def observe(function: Any, name: str, before: bool, _result: Any, *arguments: Any) -> int:
         if before and not name.startswith(("vm.", "shape_func", "main", "compute_symbolic")):
-            durations = timing.time_block(lambda a: function(*a), [arguments], _KERNEL_SECONDS)
+            durations = timing.time_block(
+                lambda a: (function(*a), wait()), [arguments], _KERNEL_SECONDS
+            )
             times.append((name, statistics.median(durations)))
         return relax.VMInstrumentReturnKind.NO_OP
 
-    device = tvm.device_from_target(target)
+    device = tvm.device_from_target(target, number)
+    wait = device.sync if target.kind.name == "cuda" else lambda: None
     with tvm.transform.PassContext(disabled_pass=["WholeProgram", "BlockRows"]):  # to see each call
         executable = relax.build(mod, target, relax_pipeline=pipeline.NAME)
     machine = relax.VirtualMachine(executable, device)

@@ -12,7 +12,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from . import nvcc
@@ -58,6 +58,16 @@ def counting():
     grown.update((n, getattr(counts(), n) - getattr(before, n)) for n, _ in Counts._fields_)
 
 
+def counts_of_a_call(model, inputs):
+    """Once the model's memory has settled, and it has forgotten any irregular input."""
+    for _ in range(20):
+        with counting() as grown:
+            model(inputs)
+        if grown["allocations"] == 0 and grown["waits"] == 1:
+            break
+    return grown
+
+
 @contextmanager
 def setting(name, value):
     settings = Settings.in_dll(driver(), "standin_settings")
@@ -67,6 +77,11 @@ def setting(name, value):
         yield
     finally:
         setattr(settings, name, earlier)
+
+
+def in_order(order):
+    """On a real device, this does nothing."""
+    return setting("order", order) if is_active() else nullcontext()
 
 
 def can_build():

@@ -14,6 +14,7 @@ from ...ir.scalars import (
     Buffer,
     Dim,
     Expr,
+    as_expr,
     const,
     dtype_of,
     equal,
@@ -169,8 +170,8 @@ class GpuThreads(Primitives):
         )
 
     def download(self, target: Buffer, buffer: Buffer, first: Dim = 0) -> None:
-        offset = self.let(first * tvm.DataType(str(buffer.dtype)).itemsize).astype("uint64")
-        source = self.address(buffer.data) + offset
+        offset = as_expr(first * tvm.DataType(str(buffer.dtype)).itemsize)
+        source = self.address(buffer.data) + self.cell(offset).get().astype("uint64")
         self.host.download(self.address(target.data), source, self._size_of(target))
 
     def read(self, buffer: Buffer, *index: Dim) -> Expr:

@@ -25,7 +25,7 @@ _NUMPY = np.lib.NumpyVersion(np.__version__)
 _CUDA_RELEASE = 13  # that TVM's wheel is built with
 _POOLED_ALLOCATOR = 2
 _EXISTS = 0  # kExist
-_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 _callback_lock = threading.Lock()
 
 register_with_tvm(tvm_ffi)
@@ -100,15 +100,15 @@ def cuda_device(number: int) -> tvm_ffi.Device:
 def compiled_kernels(binary: bytes) -> Iterator[None]:
     """While a library loads, answers its request to compile its CUDA source with `binary`."""
     with _callback_lock:
-        earlier = tvm_ffi.get_global_func(_COMPILE_CALLBACK, allow_missing=True)
-        tvm_ffi.register_global_func(_COMPILE_CALLBACK, lambda _source: binary, override=True)
+        earlier = tvm_ffi.get_global_func(COMPILE_CALLBACK, allow_missing=True)
+        tvm_ffi.register_global_func(COMPILE_CALLBACK, lambda _source: binary, override=True)
         try:
             yield
         finally:
             if earlier is None:
-                tvm_ffi.remove_global_func(_COMPILE_CALLBACK)
+                tvm_ffi.remove_global_func(COMPILE_CALLBACK)
             else:
-                tvm_ffi.register_global_func(_COMPILE_CALLBACK, earlier, override=True)
+                tvm_ffi.register_global_func(COMPILE_CALLBACK, earlier, override=True)
 
 
 def synchronize(device: tvm_ffi.Device, stream: int = 0) -> None:

@@ -7,6 +7,7 @@ import tvm
 from tvm import tirx
 
 from ....ir.scalars import Buffer, Expr, as_expr, const, maximum, minimum, negate, select
+from ....ir.targets import on_gpu
 from ...dense.arithmetic import COMBINERS, SUMS
 from ...dense.tables import row_reader, stored_width
 from ...language import scalar
@@ -66,7 +67,8 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
             )
 
             def update(total: Expr, column: Expr) -> Expr:
-                element = row(column)
+                # As a statement, or CUDA would branch around each load and not join them.
+                element = k.cell(row(column)).peek() if on_gpu() else row(column)
                 return select(
                     keep, combine(total, element if weight is None else element * weight), total
                 )
