@@ -22,6 +22,7 @@ import tvm_sparse_ext as tse
 from tvm_sparse_ext.backend import targets
 from tvm_sparse_ext.runtime.inputs.arrays import as_arguments
 from tvm_sparse_ext.runtime.inputs.files import json_string
+from tvm_sparse_ext.runtime.vm import threads
 from tvm_sparse_ext.tools import timing
 from tvm_sparse_ext.tools.reference import reference_model
 
@@ -33,6 +34,7 @@ SECONDS = 0.2
 
 def on_the_vm(mod, pipeline):
     """A function from inputs to a call on TVM's tensors, which are made beforehand."""
+    threads.prepare()  # or TVM takes half the cores, and pins this thread to them
     executable = relax.build(mod, targets.host_target(), relax_pipeline=pipeline)
     main, specs = (
         relax.VirtualMachine(executable, tvm.cpu())["main"],
