@@ -409,6 +409,15 @@ def test_bags_across_blocks(width):
         assert_close(model(named(indices[order], ids[order], shape))["output_0"], expected)
 
 
+def test_top_k_of_long_rows_with_ties():
+    model = tuned(trace(lambda x: tuple(tf.math.top_k(x, 7)), ([None, None], "float32")), "cuda")
+    for length in (7, 15, 100, 5001):
+        x = np.random.default_rng(length).integers(-length, 9, [3, length]).astype("float32") // 3
+        x[1] = -np.inf
+        order = np.argsort(-x, 1, kind="stable")[:, :7]
+        assert_close(model(x0=x)["output_1"], order.astype("int32"))
+
+
 # Tools
 
 

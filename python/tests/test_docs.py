@@ -9,6 +9,7 @@ from pathlib import Path
 
 import operator_table
 import pytest
+import tvm
 
 from tvm_sparse_ext.frontend.convert import CONVERTERS
 from tvm_sparse_ext.tools import cli
@@ -45,6 +46,8 @@ def test_examples(page, quick_start, tmp_path, monkeypatch, request):
         pytest.importorskip("pandas")
         if not shutil.which("java"):
             pytest.skip("Spark needs Java")
+    if page.name == "cuda.md" and not tvm.cuda().exist:
+        pytest.skip("no CUDA device, and no stand-in")
     converters = dict(CONVERTERS)
     request.addfinalizer(lambda: (CONVERTERS.clear(), CONVERTERS.update(converters)))
     shutil.copytree(quick_start, tmp_path, dirs_exist_ok=True)

@@ -75,6 +75,11 @@ def test_nvcc_compiles_the_workloads(exported, part, quick_nvcc):
     assert_kernels_compile(tse.from_tensorflow(exported(name)[0]) for name in WORKLOADS[part::2])
 
 
+def test_nvcc_compiles_infinities_and_nans_of_bfloat16():
+    function = trace(lambda x: (tf.reduce_max(x), tf.reduce_mean(x)), ([None], "bfloat16"))
+    assert_kernels_compile([tse.from_tensorflow(function)])
+
+
 def test_nvcc_compiles_narrow_tables(quick_nvcc):
     def module(lookup):
         return tse.from_tensorflow(

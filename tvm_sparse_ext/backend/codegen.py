@@ -104,7 +104,13 @@ def split_kernels(kernels: Sequence[Kernel], target: Target) -> tuple[Functions,
 def cuda_source(device: tvm.IRModule, target: Target) -> str:
     with target, keeping_cuda_source(), tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
         finished = tirx.get_tir_pipeline("s_tir")[2]()(device)
-        return str(tvm.get_global_func("target.build.cuda")(finished, target).inspect_source())
+        return source_of(tvm.get_global_func("target.build.cuda")(finished, target))
+
+
+def source_of(cuda_module: Any) -> str:
+    """TVM writes an infinity or a NaN of bfloat16 as `inff` or `nanf`."""
+    source = re.sub(r"(?<=\()(-?)inff\)", r"\g<1>1.0f / 0.0f)", cuda_module.inspect_source())
+    return re.sub(r"(?<=\()-?nanf\)", "0.0f / 0.0f)", source)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tvm.target import Target
 from .. import cuda_toolkit
 from ..errors import UnsupportedOpError
 from ..ir.bindings import packed_functions
-from .codegen import NEEDLESS_PASSES, keeping_cuda_source
+from .codegen import NEEDLESS_PASSES, keeping_cuda_source, source_of
 from .linker import link_error
 
 
@@ -29,7 +29,7 @@ def device_code(executable: Any, target: Target) -> bytes:
     modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
     if not modules:
         return b""
-    return cuda_toolkit.compile_source(modules[0].inspect_source(), str(target.attrs["arch"]))
+    return cuda_toolkit.compile_source(source_of(modules[0]), str(target.attrs["arch"]))
 
 
 def link(executable: Any) -> bytes:

@@ -16,6 +16,7 @@ from ...ir.scalars import (
     Expr,
     all_of,
     as_expr,
+    bit_length,
     const,
     dtype_of,
     equal,
@@ -26,6 +27,7 @@ from ...ir.scalars import (
     static,
 )
 from ...ir.targets import on_gpu
+from ...ir.workarounds import divisor
 from ...ir.workarounds import same_bits
 from ..language.primitives import Primitives
 from ..language.scalar import like, widen
@@ -112,10 +114,6 @@ class Winners:
     def offer_run(self, key: Callable[[Expr], Expr], first: Expr, size: int, used: Dim) -> None:
         """Offers `used` columns from `first` on. The keys of `size` of them may be read."""
         k = self._k
-        if on_gpu():
-            with k.loop(0, used) as i:
-                self.offer(key(i), first + i)
-            return
         worst, flags = self.entry(0)[0], k.local([size], "int32")
         with k.lanes(size) as i:
             k.store(
@@ -188,10 +186,37 @@ def _rank_short_row(
         emit(k.let(ranks[column].astype("int64")), column)
 
 
+def _rank_in_parts(k: Primitives, data: Buffer, out: Buffer) -> None:
+    """For many slow threads. Each finds the winners of some columns, and then one ranks those. Both
+    steps are as long where there are about as many parts as each has columns for a winner."""
+    (rows, length), count, dtype = data.shape, out.shape[1], key_dtype(str(data.dtype))
+    with k.if_(as_expr(count) > 0):
+        parts = k.let(const(1) << (bit_length(k.let(length // divisor(count))) >> 1))
+        keys, columns = (k.scratch([rows * parts * count], x) for x in (dtype, "int64"))
+        best_keys = k.scratch([rows * count], dtype)
+
+        def rank_part(row: Expr, part: Expr) -> None:
+            winners = Winners(k, keys, columns, (row * parts + part) * count, count)
+            winners.clear(None)
+            with k.loop(0, (length - part + parts - 1) // parts) as step:
+                column = k.let(part + step * parts)
+                winners.offer(ordered_bits(data[row, column]), column)
+
+        def rank_row(row: Expr) -> None:
+            winners = Winners(k, best_keys, k.flat(out), row * count, count)
+            winners.clear(None)
+            with k.loop(row * parts * count, (row + 1) * parts * count) as i:
+                winners.offer(keys[i], columns[i])
+            winners.sort()
+
+        k.map([rows, parts], rank_part)
+        k.map([rows], rank_row)
+
+
 def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
     """The columns of the `count` largest elements of each row."""
     (rows, length), dtype = data.shape, key_dtype(str(data.dtype))
-    has_floor = (static(count) or _GROUPS) <= _GROUPS * 3 // 4 and not on_gpu()
+    has_floor = (static(count) or _GROUPS) <= _GROUPS * 3 // 4
 
     def body(k: Primitives, data: Buffer, out: Buffer) -> None:
         def keys_of(row: Expr) -> Callable[[Expr], Expr]:
@@ -214,7 +239,7 @@ def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
                 winners.offer(key(column), column)
             winners.sort()
 
-        is_short = as_expr(False) if on_gpu() else as_expr(length) <= _GROUPS
+        is_short = as_expr(length) <= _GROUPS
         if static(is_short) != 0:
             with k.if_(all_of(count > 0, is_short)):
                 k.map([rows], rank_short, cost=8 * length)
@@ -223,4 +248,5 @@ def top_positions(data: te.Tensor, count: Dim) -> te.Tensor:
                 rank = functools.partial(rank_long, k.scratch([rows * count], dtype))
                 k.map([rows], rank, cost=length // 2 + 100 * count)
 
-    return opaque("top_positions", [data], [([rows, count], "int64")], body)[0]
+    write = _rank_in_parts if on_gpu() else body
+    return opaque("top_positions", [data], [([rows, count], "int64")], write)[0]
