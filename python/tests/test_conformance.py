@@ -49,8 +49,8 @@ CORE = ("SparseReshape", "SparseFillEmptyRows", "MatrixSetDiag", "SparseToDense"
 
 
 def is_chosen(name, row, shapes, build, target):
-    """Every row runs tuned on llvm and cuda, and those of the core operators in each way on llvm. Builds
-    take the time, so by default the rest runs the rows that share the first row's build."""
+    """Every row runs tuned on llvm and cuda, and those of the core operators in each way on llvm.
+    Builds take the time, so by default the rest runs the rows that share the first row's build."""
     on_llvm = name.startswith(CORE) or (shapes, build) == ("dynamic", "tuned")
     shares_build = row_types(row, shapes) == row_types(CASES[name].rows[0], shapes)
     return ALL_ROWS or target == "cuda" or (target == "llvm" and on_llvm) or shares_build

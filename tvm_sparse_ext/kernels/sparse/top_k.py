@@ -27,8 +27,7 @@ from ...ir.scalars import (
     static,
 )
 from ...ir.targets import on_gpu
-from ...ir.workarounds import divisor
-from ...ir.workarounds import same_bits
+from ...ir.workarounds import divisor, same_bits
 from ..language.primitives import Primitives
 from ..language.scalar import like, widen
 from ..language.stage import opaque
