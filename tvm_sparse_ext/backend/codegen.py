@@ -109,8 +109,8 @@ def cuda_source(device: tvm.IRModule, target: Target) -> str:
 
 def source_of(cuda_module: Any) -> str:
     """TVM writes an infinity or a NaN of bfloat16 as `inff` or `nanf`."""
-    source = re.sub(r"\binff(?= ?\))", "(1.0f / 0.0f)", cuda_module.inspect_source())
-    return re.sub(r"\bnanf(?= ?\))", "(0.0f / 0.0f)", source)
+    source = re.sub(r"(_rn\(-?)inff\b", r"\1(1.0f / 0.0f)", cuda_module.inspect_source())
+    return re.sub(r"(_rn\(-?)nanf\b", r"\1(0.0f / 0.0f)", source)
 
 
 @contextmanager
