@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import re
 import subprocess
 import sys
@@ -297,6 +298,20 @@ def test_without_a_driver(saved):
     assert ran.returncode and "for cuda, and this machine has no CUDA" in ran.stderr
 
 
+@needs_standin
+def test_the_extra_has_the_runtime_that_tvm_needs(tmp_path):
+    """With a driver alone. NVIDIA's runtime then loads, though it will not take that driver."""
+    (tmp_path / "libcuda.so.1").symlink_to(Path(os.environ[cuda_standin.VARIABLE], "libcuda.so.1"))
+    script = """import tvm, tvm_sparse_ext.op
+tvm.get_global_func("device_api.cuda")
+print(open("/proc/self/maps").read())"""
+    # Through the loader, so that it does not find the machine's own.
+    loader = re.search(r"/\S*/ld-linux\S*", Path("/proc/self/maps").read_text())[0]
+    command = [loader, "--inhibit-cache", sys.executable, "-c", script]
+    mapped = subprocess.check_output(command, env={"LD_LIBRARY_PATH": tmp_path}, text=True)
+    assert re.search(r"nvidia/\S*libcudart", mapped)
+
+
 def ones_up_to(count):
     return tf.cumsum(tf.ones([count], "int64"))
 
@@ -409,12 +424,15 @@ def test_bags_across_blocks(width):
         assert_close(model(named(indices[order], ids[order], shape))["output_0"], expected)
 
 
-def test_top_k_of_long_rows_with_ties():
-    model = tuned(trace(lambda x: tuple(tf.math.top_k(x, 7)), ([None, None], "float32")), "cuda")
+@pytest.mark.parametrize(
+    ("dtype", "ends"), [("float32", [-np.inf, np.inf]), ("uint32", [0, 2**32 - 1])]
+)
+def test_top_k_of_long_rows_with_ties(dtype, ends):
+    model = tuned(trace(lambda x: tuple(tf.math.top_k(x, 7)), ([None, None], dtype)), "cuda")
     for length in (7, 15, 100, 5001):
-        x = np.random.default_rng(length).integers(-length, 9, [3, length]).astype("float32") // 3
-        x[1] = -np.inf
-        order = np.argsort(-x, 1, kind="stable")[:, :7]
+        x = np.random.default_rng(length).integers(length // 3, size=[3, length]).astype(dtype)
+        x[1], x[2, 3::50] = ends
+        order = np.argsort(-x.astype("float64"), 1, kind="stable")[:, :7]
         assert_close(model(x0=x)["output_1"], order.astype("int32"))
 
 

@@ -13,9 +13,11 @@ _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_...
 @functools.cache
 def _driver() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(CUDA_DRIVER)
-    except OSError as error:
+        driver = ctypes.CDLL(CUDA_DRIVER)
+        driver.cuDriverGetVersion.restype = ctypes.c_int  # which a stub of it lacks
+    except (OSError, AttributeError) as error:
         raise Error(NO_CUDA_DRIVER % error) from None
+    return driver
 
 
 def architecture() -> str | None:

@@ -219,9 +219,11 @@ class GpuThreads(Primitives):
 
     @contextmanager
     def _threads(self, tag: str, count: Expr) -> Iterator[Expr]:
+        # As a loop, since under a `thread_extent` TE would make an int64 of each int32 constant.
+        index, kind = tirx.Var("index", "int64"), tirx.ForKind.THREAD_BINDING
         axis = tirx.IterVar((const(0), count), tirx.Var(tag, "int64"), 1, tag)
-        with self._scope(lambda body: tirx.AttrStmt(axis, "thread_extent", count, body)):
-            yield axis.var
+        with self._scope(lambda body: tirx.For(index, const(0), count, kind, body, axis)):
+            yield index
 
     def map(self, shape: Sequence[Dim], body: Callable[..., None], cost: Dim = 1) -> None:
         self._map(shape, 1, lambda _block, *index: body(*index))

@@ -37,14 +37,9 @@ def _split_exp(x: Expr, highest: float, keep: Keep) -> tuple[Expr, Expr]:
     return polynomial(keep(bounded - power * _LN2_HIGH - power * _LN2_LOW), _EXP), rounded
 
 
-def _from_bits(bits: Expr) -> Expr:
-    """In a launch TVM makes an int64 of each int32 constant, and so of what they add up to."""
-    return tirx.reinterpret("float32", bits.astype("uint32"))
-
-
 def _two_to(rounded: Expr) -> Expr:
     """For a power up to 127. That of -127 is zero."""
-    return _from_bits(tirx.reinterpret("int32", rounded) << 23)
+    return tirx.reinterpret("float32", tirx.reinterpret("int32", rounded) << 23)
 
 
 def exp(x: Expr, keep: Keep = _in_place) -> Expr:
@@ -60,7 +55,7 @@ def log(x: Expr, keep: Keep = _in_place) -> Expr:
     # Less the bits of the root of a half, so that the fraction lies on both sides of 1.
     bits = tirx.reinterpret("int32", select(is_tiny, x * like(2.0**24, x), x)) & 0x7FFFFFFF
     bits = keep(bits - 0x3F3504F3)
-    fraction = _from_bits((bits & 0x7FFFFF) + 0x3F3504F3)
+    fraction = tirx.reinterpret("float32", (bits & 0x7FFFFF) + 0x3F3504F3)
     power = (bits >> 23).astype("float32") - select(is_tiny, like(24, x), like(0, x))
     ratio = keep((fraction - like(1, x)) / (fraction + like(1, x)))
     series = ratio * polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])

@@ -74,16 +74,17 @@ def start_machine(library: bytes, device: tvm_ffi.Device) -> Any:
 
 
 def load_cuda_runtime() -> None:
-    """TVM's own, which looks for NVIDIA's only where the system keeps libraries."""
+    """TVM's own. It finds NVIDIA's where the system keeps libraries, but not in the extra."""
     _load_library("tvm_runtime")
     cuda_driver.require_release(_CUDA_RELEASE)
+    with suppress(OSError, RuntimeError):
+        return _load_library("tvm_runtime_cuda")
     try:
-        with suppress(ImportError):
-            from cuda.pathfinder import load_nvidia_dynamic_lib
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
-            load_nvidia_dynamic_lib("cudart")
+        load_nvidia_dynamic_lib("cudart")
         _load_library("tvm_runtime_cuda")
-    except (OSError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise Error(f"TVM needs CUDA {_CUDA_RELEASE}'s runtime; {INSTALL}: {error}") from None
 
 
