@@ -46,13 +46,17 @@ def is_on_gpu(name):
     return model(name)._artefact.platform.device == "cuda"
 
 
+def has_torch(name):
+    return bool(torch) and (not is_on_gpu(name) or torch.cuda.is_available())
+
+
 def resident(name, inputs):
     """The inputs with their numbers on the model's device, by PyTorch where that can."""
 
     def placed(array):
         if not is_on_gpu(name) or array.dtype == object:
             return array
-        if torch and array.dtype.name in ("float32", "int64") and array.ndim:
+        if has_torch(name) and array.dtype.name in ("float32", "int64") and array.ndim:
             return torch.from_numpy(array).cuda()
         return tvm_runtime.to_tensor(array, tvm_runtime.cuda_device(0))
 
@@ -60,7 +64,10 @@ def resident(name, inputs):
 
 
 def on_host(output):
-    return output if isinstance(output, np.ndarray) else tvm_runtime.to_array(output)
+    if isinstance(output, np.ndarray):
+        return output
+    tvm_runtime.load_cuda_runtime()
+    return tvm_runtime.to_array(output)
 
 
 def fault(check, is_resident):
@@ -96,7 +103,7 @@ def report(title, name, inputs, sizes, peer):
     given = resident(name, inputs) | sizes
     taken = seconds(lambda: model(name)(given))
     print(f"{title}: {timing.show(taken)}")
-    if torch:
+    if has_torch(name):
         device = "cuda" if is_on_gpu(name) else "cpu"
         run = peer(lambda array: torch.from_numpy(array).to(device))
         with torch.inference_mode():

@@ -15,6 +15,8 @@ _DEFAULT_STREAM = 1  # DLPack's number for it
 def is_on_gpu(value: Any) -> bool:
     if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
         return False
+    if hasattr(value, "__arrow_c_array__"):  # which may raise for a type that DLPack lacks
+        return False
     return bool(value.__dlpack_device__()[0] == CUDA_DEVICE)
 
 
