@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -107,3 +108,21 @@ def test_the_oldest_entries_go_and_nothing_else_does(tmp_path, monkeypatch):
     cache.trim()
     assert [len(cache.cached([name], bytes)) for name in "abc"] == [1000, 0, 1000]
     assert (tmp_path / "notes.code").exists()
+
+
+def test_compiling_on_several_threads():
+    def chain(x):
+        for _ in range(30):
+            x = tf.cast(tf.cast(x, "float64") + 1, "float32")
+        return x
+
+    mods = [tse.from_tensorflow(trace(chain, ([size], "float32"))) for size in range(1, 7)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as threads:
+            models = list(threads.map(tse.compile, mods))
+    finally:
+        sys.setswitchinterval(interval)
+    for size, model in enumerate(models, 1):
+        assert model(x0=[0] * size)["output_0"].tolist() == [30] * size

@@ -1,5 +1,7 @@
 """The tuned pipeline: `relax.build(mod, target, relax_pipeline="tvm_sparse")`."""
 
+import threading
+
 import tvm
 from tvm import relax
 from tvm.relax import transform as stock
@@ -18,6 +20,7 @@ from .whole_program import WholeProgram
 
 NAME = op.PIPELINE
 _LEFT_TO_PROGRAMS = [f"relax.sparse.{name}" for name in ("loop", "row", "write_rows", "map_rows")]
+_one_at_a_time = threading.RLock()  # TOPI keeps the tag of the stage that it writes in a global
 
 
 def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transform.Pass:
@@ -25,7 +28,7 @@ def _for_target(target: Target | None, phase: tvm.transform.Pass) -> tvm.transfo
     default that is the current one, which `relax.build` sets, or else this machine's CPU."""
 
     def transform(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
-        with target or Target.current(allow_none=True) or host_target():
+        with _one_at_a_time, target or Target.current(allow_none=True) or host_target():
             return tvm.transform.Sequential([phase])(mod)  # which heeds `disabled_pass`
 
     return tvm.transform.module_pass(transform, opt_level=0, name=f"{phase.info.name}_for_target")
