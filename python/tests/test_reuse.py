@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_outputs, save, served, trace
+from harness import assert_outputs, relax_module, save, served, trace
+from tvm import relax
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.backend import cache, codegen, linker
@@ -111,12 +112,14 @@ def test_the_oldest_entries_go_and_nothing_else_does(tmp_path, monkeypatch):
 
 
 def test_compiling_on_several_threads():
-    def chain(x):
-        for _ in range(30):
-            x = tf.cast(tf.cast(x, "float64") + 1, "float32")
+    def chain(bb, x):
+        for _ in range(40):  # TOPI tags a negation by a global, which a cast must not find set
+            x = bb.emit(
+                relax.op.negative(relax.op.astype(relax.op.astype(x, "float64"), "float32"))
+            )
         return x
 
-    mods = [tse.from_tensorflow(trace(chain, ([size], "float32"))) for size in range(1, 7)]
+    mods = [relax_module(chain, relax.TensorType([size], "float32")) for size in range(1, 7)]
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
@@ -125,4 +128,4 @@ def test_compiling_on_several_threads():
     finally:
         sys.setswitchinterval(interval)
     for size, model in enumerate(models, 1):
-        assert model(x0=[0] * size)["output_0"].tolist() == [30] * size
+        assert model(x0=[2] * size)["output_0"].tolist() == [2] * size
