@@ -71,6 +71,6 @@ $(VENV)/.tensorflow: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[dev]'
-	@# For feature columns. Its requirements would put tensorflow on top of tensorflow-cpu.
-	$(BIN)/pip install -q --no-deps 'tf-keras==2.22.*'
+	@# For feature columns, and Serving's client. Their requirements would put tensorflow on top of tensorflow-cpu.
+	$(BIN)/pip install -q --no-deps 'tf-keras==2.22.*' 'tensorflow-serving-api==2.21.*'
 	touch $@

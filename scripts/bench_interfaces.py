@@ -21,7 +21,7 @@ from tvm import relax
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.backend import targets
 from tvm_sparse_ext.runtime.inputs.arrays import as_arguments
-from tvm_sparse_ext.runtime.inputs.files import json_string
+from tvm_sparse_ext.runtime.inputs.requests import json_string
 from tvm_sparse_ext.runtime.vm import threads
 from tvm_sparse_ext.tools import timing
 from tvm_sparse_ext.tools.reference import reference_model

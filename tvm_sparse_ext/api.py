@@ -1,27 +1,35 @@
 """From a model in any form to a `Model`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from . import __version__
 from .backend import targets
 from .backend.build import Show, build
-from .errors import InvalidModelError
-from .frontend.importers import from_tensorflow, from_tflite, is_tflite_source
+from .errors import Error, InvalidModelError
+from .frontend.importers import from_tensorflow, from_tflite, is_tflite_source, signature_names
 from .frontend.interface import tensor_spec
+from .frontend.provenance import provenance_of
 from .limits import DEFAULT_MEMORY_LIMIT
+from .runtime.artefact import Artefact
 from .runtime.loading import check_options, model_of
 from .runtime.model import Model
 from .runtime.signature import ATTRIBUTE, Signature
 from .transform.narrow_tables import check_table_kind
+
+ALL_SIGNATURES = "all"
 
 
 def compile(
     source: Any,
     target: Any = "llvm",
     *,
+    signature: str | Sequence[str] | None = None,
     tables: str = "float32",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
     threads: int | None = None,
@@ -34,6 +42,8 @@ def compile(
 
     `"llvm"` is this machine's CPU with its vector instructions, and `"cuda"` its GPU. A GPU
     architecture such as `"sm_90"`, or a full TVM target, cross-compiles.
+    `signature` may be a list, or `"all"`. The model then calls the first, which for `"all"` is the
+    default, and `model.signatures` has each.
     `tables` of `"float16"` or `"int8"` stores embedding tables so, which loses precision.
     The model refuses inputs that need a tensor of more than `memory_limit` bytes.
     `threads` and `device` are as for `load`. `progress` is called with the name of each stage, and
@@ -42,10 +52,46 @@ def compile(
     resolved = targets.resolve(target)
     check_table_kind(tables)
     check_options(threads, device, resolved.kind.name)
-    progress("importing")
-    mod = import_model(source, **importer_options)
-    artefact = build(mod, signature_of(mod), resolved, memory_limit, progress, show, tables)
-    return model_of(artefact, threads, device)
+    built: list[Artefact] = []
+    names = chosen_signatures(source, signature, importer_options.get("tags"))
+    for name in names:
+        with _naming(name if len(names) > 1 else None):
+            progress("importing")
+            mod = import_model(source, signature=name, **importer_options)
+            earlier = built[-1].weights if built else []
+            artefact = build(
+                mod, signature_of(mod), resolved, memory_limit, progress, show, tables, earlier
+            )
+        imported = provenance_of(mod)
+        options = imported.options | ({} if tables == "float32" else {"tables": tables})
+        provenance = replace(imported, version=__version__, options=options)
+        built.append(replace(artefact, provenance=provenance))
+        del mod  # and with it the copies of weights that an earlier signature has
+    first, *others = (replace(artefact, weights=built[-1].weights) for artefact in built)
+    return model_of(replace(first, others=tuple(others)), threads, device)
+
+
+def chosen_signatures(
+    source: Any, signature: str | Sequence[str] | None, tags: Any
+) -> Sequence[str | None]:
+    """What the option `signature` means. None stands for the model's default."""
+    names = [signature] if isinstance(signature, str | None) else list(dict.fromkeys(signature))
+    if not names:
+        raise InvalidModelError("signature= names no signature")
+    if names == [ALL_SIGNATURES] and ALL_SIGNATURES not in (own := signature_names(source, tags)):
+        return own or [None]
+    return names
+
+
+@contextmanager
+def _naming(signature: str | None) -> Iterator[None]:
+    """Makes an error say which of several signatures it is about."""
+    try:
+        yield
+    except Error as error:
+        if signature is None:
+            raise
+        raise type(error)(f"signature {signature!r}: {error}") from error
 
 
 def import_model(source: Any, **options: Any) -> tvm.IRModule:
@@ -55,7 +101,7 @@ def import_model(source: Any, **options: Any) -> tvm.IRModule:
     if isinstance(source, tvm.IRModule):
         importer, allowed = lambda mod: mod, set()
     elif is_tflite_source(source):
-        importer, allowed = from_tflite, {"signature", "shape", "step_limit"}
+        importer, allowed = from_tflite, {"signature", "outputs", "shape", "step_limit"}
     if extra := sorted(options.keys() - allowed):
         raise InvalidModelError(f"the option {extra[0]!r} does not apply to this kind of model")
     return importer(source, **options)

@@ -109,7 +109,13 @@ def test_the_header_says_what_the_library_does(scorer, tmp_path):
     header = (scorer / "tvm_sparse.h").read_text()
     declared = set(re.findall(r"\b(tse_\w+)\(", re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)))
     symbols = output_of("nm", "-D", "--defined-only", scorer / "libtvm_sparse.so")
-    for_python = {"tse_adopt", "tse_python_entry", "tse_gpu_use_device", "tse_gpu_tensor_entry"}
+    for_python = {
+        "tse_adopt",
+        "tse_gpu_share_device",
+        "tse_python_entry",
+        "tse_gpu_use_device",
+        "tse_gpu_tensor_entry",
+    }
     assert set(re.findall(r"tse_\w+", symbols)) - declared == for_python
     facts = [f"TSE_{name.upper()} == {number}" for number, name in enumerate(abi.TYPES)]
     facts += [f"TSE_{status.name} == {status.value}" for status in abi.Status]

@@ -11,11 +11,10 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_close, save
+from harness import assert_close, save, trace
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.runtime.inputs.files import read_inputs
-from tvm_sparse_ext.runtime.signature import Signature, TensorSpec
 from tvm_sparse_ext.tools.cli import main
 
 COMMAND = [sys.executable, "-m", "tvm_sparse_ext"]
@@ -79,19 +78,24 @@ def test_a_request_may_name_the_signature_that_was_compiled(tmp_path, capfd):
         assert (found, "9.0" in out) == (status, not status)
 
 
+@pytest.fixture(scope="module")
+def echo():
+    return tse.compile(trace(tf.identity, ([None], "string")))
+
+
 @pytest.mark.parametrize("name", ["part-0", "data.tfrecord"])
 @pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
-def test_records_in_each_compression(tmp_path, compression, name):
+def test_records_in_each_compression(echo, tmp_path, compression, name):
     zipped, path = io.BytesIO(), tmp_path / name
     np.savez(zipped, a=[1])
     with tf.io.TFRecordWriter(str(path), compression) as writer:
         writer.write(zipped.getvalue())
-    shard, signature = path.read_bytes(), Signature((TensorSpec("x", "string", (None,)),), ())
+    shard = path.read_bytes()
     path.write_bytes(shard * 2)
-    assert read_inputs(path, signature) == {"x": [zipped.getvalue()] * 2}
+    assert read_inputs(path, echo)[1] == {"x0": [zipped.getvalue()] * 2}
     path.write_bytes(shard[:-3])
     with pytest.raises(tse.InvalidInputError, match="^[^:]* is damaged or cut off"):
-        read_inputs(path, signature)
+        read_inputs(path, echo)
 
 
 def test_verify_and_bench(files, capfd, exported):

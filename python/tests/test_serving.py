@@ -16,6 +16,7 @@ from harness import assert_outputs, forked_exit_code, named, oracle, run_script,
 import tvm_sparse_ext as tse
 from tvm_sparse_ext import api
 from tvm_sparse_ext.backend import build, native, pipeline, targets
+from tvm_sparse_ext.backend.weights import share
 
 TABLE = normal(5000, 8)
 
@@ -137,7 +138,7 @@ def test_cross_compiling_for_aarch64_gives_object_code(exported):
     mod = tse.from_tensorflow(exported("safe_mean")[0])
     signature = api.signature_of(mod)
     program, weights = build.lower_to_program(pipeline.optimize(target)(mod), signature, target)
-    units = native.model_units(program, signature, weights, target).values()
+    units = native.model_units(program, signature, share(weights), target).values()
     for code in [*(generate() for generate in units), *native.runtime_objects("aarch64")]:
         assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
     assert targets.platform_of(target).architecture == "aarch64"

@@ -1,6 +1,6 @@
 """From a module of operators to an artefact."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ..runtime.native import abi
 from ..runtime.signature import Signature
 from . import model_interface, native, pipeline, targets, vm
 from .program import NeedsTheVm, Program, write_program
+from .weights import share
 
 Show = Callable[[str, tvm.IRModule], None]
 """Is given the name of each phase, and the module after it."""
@@ -41,28 +42,36 @@ def build(
     progress: Callable[[str], None],
     show: Show | None = None,
     tables: str = "float32",
+    earlier: Sequence[np.ndarray] = (),
 ) -> Artefact:
-    """One native program where that can be had, and else a library for TVM's VM."""
+    """One native program where that can be had, and else a library for TVM's VM. Its weights start
+    with the `earlier` ones, those of the model's other signatures."""
     show = show or _show_nothing
     show("imported", mod)
     progress("optimising")
     show("optimized", optimized := pipeline.optimize(target, tables)(mod))
     progress("writing kernels")
     with suppress(NeedsTheVm):
-        program, weights = lower_to_program(optimized, signature, target, memory_limit, show)
+        program, own = lower_to_program(optimized, signature, target, memory_limit, show)
         progress("generating code")
+        weights, platform = share(own, earlier), targets.platform_of(target)
         library, runtime = native.libraries(program, signature, weights, target)
-        return Artefact(signature, targets.platform_of(target), library, weights, runtime=runtime)
+        return Artefact(
+            signature, platform, library, weights.arrays, runtime=runtime, uses=weights.uses
+        )
     lowered = lower_for_vm(optimized, signature, target, memory_limit, show)
     progress("generating code")
-    return vm_artefact(lowered, signature, target)
+    return vm_artefact(lowered, signature, target, earlier)
 
 
-def vm_artefact(lowered: Lowered, signature: Signature, target: Target) -> Artefact:
+def vm_artefact(
+    lowered: Lowered, signature: Signature, target: Target, earlier: Sequence[np.ndarray] = ()
+) -> Artefact:
     executable = vm.generate(lowered.mod, target)
     platform = targets.vm_platform_of(target, lowered.host_inputs)
     kernels = vm.device_code(executable, target)
-    return Artefact(signature, platform, vm.link(executable), lowered.weights, kernels)
+    arrays, uses = share(lowered.weights, earlier)
+    return Artefact(signature, platform, vm.link(executable), arrays, kernels, uses=uses)
 
 
 def lower_to_program(

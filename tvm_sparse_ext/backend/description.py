@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..runtime import artefact
 from ..runtime.native import abi
 from ..runtime.signature import Signature, TensorSpec, numpy_dtype
@@ -12,6 +10,7 @@ from .codegen import THREADS, escaped
 from .gpu_code import DEVICE_CODE
 from .program import Program
 from .program.steps import GROW
+from .weights import Weights
 
 # The functions that kernels and the program call by name: the hook behind each, and its parameters.
 _FORWARDED = {
@@ -86,10 +85,10 @@ def _specs(
 
 
 def describe_model(
-    program: Program, signature: Signature, weights: Sequence[np.ndarray], toolkit: int = 0
+    program: Program, signature: Signature, weights: Weights, toolkit: int = 0
 ) -> str:
     """`toolkit` is the version of CUDA that has compiled the kernels, if they are for a GPU."""
-    offsets, weight_bytes = artefact.weight_layout(weights)
+    offsets, weight_bytes = artefact.own_layout(*weights)
     more = _GPU_FORWARDED if toolkit else {}
     hook_names = [*abi.HOOKS, *(hook for hook, _ in more.values())]
     description = _record(
@@ -106,13 +105,13 @@ def describe_model(
         outputs=_specs(signature, signature.outputs, program.output_places, False),
         unused_count=len(signature.unused),
         unused_names=list(signature.unused),
-        weight_count=len(weights),
+        weight_count=len(offsets),
         weight_bytes=weight_bytes,
         weight_offsets=offsets,
         hooks=list(map(_Symbol, hook_names)),
         device_code=_Symbol(DEVICE_CODE),
         toolkit=toolkit,
-        weight_sizes=[array.nbytes for array in weights],
+        weight_sizes=[weights.arrays[number].nbytes for number in weights.uses],
     )
     data = _Data()
     data.define(abi.DESCRIPTION, description, linkage="")

@@ -1,10 +1,9 @@
 """The two libraries of a native artefact: the model's own, and the runtime that runs any model."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import tvm
 from tvm.target import Target
 
@@ -22,12 +21,14 @@ from .python_entry.outputs import CAPSULE_READER, free_capsule
 from .python_entry.sharing import widen_share
 from .services import blocks, c_interface, models, opening, pool
 from .services.gpu import driver, results, stream
-from .services.gpu.device import use_device
+from .services.gpu.device import share_device, use_device
 from .services.gpu.tensor_entry import tensor_entry
 from .services.records import CURRENT
+from .weights import Weights
 
 _EXPORTED = (
     opening.open,
+    opening.open_signature,
     models.close,
     c_interface.run,
     c_interface.free_outputs,
@@ -41,6 +42,7 @@ _EXPORTED = (
     models.adopt,
     python_entry,
     use_device,
+    share_device,
     tensor_entry,
 )
 _CALLED_BACK = (
@@ -90,7 +92,7 @@ def runtime_library(architecture: str, link_command: tuple[str, ...]) -> bytes:
 
 
 def model_units(
-    program: Program, signature: Signature, weights: Sequence[np.ndarray], target: Target
+    program: Program, signature: Signature, weights: Weights, target: Target
 ) -> dict[str, Callable[[], bytes]]:
     """What generates each object of a model's library, by a key that says what that holds."""
     units: dict[str, Callable[[], bytes]] = {}
@@ -112,7 +114,7 @@ def model_units(
 
 
 def libraries(
-    program: Program, signature: Signature, weights: Sequence[np.ndarray], target: Target
+    program: Program, signature: Signature, weights: Weights, target: Target
 ) -> tuple[bytes, bytes]:
     """The model's library, which holds none of its weights, and the runtime's."""
     units, command = model_units(program, signature, weights, target), tuple(linker.command())

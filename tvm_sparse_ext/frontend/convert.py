@@ -43,6 +43,7 @@ from .graph import (
 from .interface import input_value, parameters_of, specs_of
 from .library.control_flow import Body
 from .narrow_tables import widen_after_gathering
+from .provenance import Recorder, with_provenance
 from .pruning import drop_unread
 from .registry import CONVERTERS
 from .squeezes import track_squeezes
@@ -61,9 +62,10 @@ def to_relax(
     apply_shapes(graph, shapes or {})
     drop_unread(graph)
     widen_after_gathering(graph)
-    bb = relax.BlockBuilder()
+    bb, recorder = relax.BlockBuilder(), Recorder(graph)
     _write_main(Context(bb, step_limit), graph)
-    return without_unused_functions(bb.get())  # a loop's body may have been tried twice
+    mod = without_unused_functions(bb.get())  # a loop's body may have been tried twice
+    return with_provenance(mod, constants=recorder.constants())
 
 
 def _write_main(c: Context, graph: Graph) -> None:

@@ -76,6 +76,8 @@ class Graph:
     outputs: dict[str, Tensor]
     composites: list[Composite] = field(default_factory=list)
     signature_name: str | None = None
+    #: Of a TFLite model, whose tensors have names of their own.
+    tensor_names: dict[Tensor, str] = field(default_factory=dict)
 
 
 def placeholder(name: str, dtype: str, shape: Sequence[int | None] | None) -> Node:

@@ -26,14 +26,20 @@ def specs_for(signature: Signature, inputs: Mapping[str, Any]) -> list[TensorSpe
     ]
 
 
+def plain_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The used inputs as flat arrays of the model's own types, which TensorFlow takes too."""
+    flat = flatten(signature, inputs)
+    return {x.name: np.array(as_array(x, flat[x.name])) for x in specs_for(signature, flat)}
+
+
 class AnyRankModel(Model):
     def __init__(self, inner: Model) -> None:
-        super().__init__(inner._artefact, inner._threads)
+        super().__init__(inner._artefact, inner._threads, inner._device)
         self._inner = inner
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         signature = self.signature
-        given = flatten(signature, merge({} if inputs is None else inputs, named))
+        given = flatten(signature, merge(signature, {} if inputs is None else inputs, named))
         free = (x for x in specs_for(signature, given) if x.name in signature.shaped_like.values())
         arrays = {spec.name: as_array(spec, given[spec.name]) for spec in free}
         outputs = self._inner(given | {name: array.ravel() for name, array in arrays.items()})

@@ -10,7 +10,7 @@ import shutil
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import xxhash
 
 from ..errors import Error, InvalidModelError
 from .host import Platform
+from .provenance import Provenance
 from .signature import Signature, numpy_dtype
 
 FORMAT = "tvm-sparse-ext"
@@ -37,6 +38,8 @@ _NO_CONTENT = re.compile(r"\.saving-[0-9a-f]{16}|lost\+found|tvm_sparse\.h|libtv
 
 @dataclass(frozen=True)
 class Artefact:
+    """One compiled signature, and any others that share its weights."""
+
     signature: Signature
     platform: Platform
     library: bytes
@@ -45,6 +48,20 @@ class Artefact:
     kernels: bytes = b""
     #: What runs a library that is one native program. Without it, the library is for TVM's VM.
     runtime: bytes = b""
+    provenance: Provenance = field(default_factory=Provenance)
+    #: The numbers of the weights that this library reads, unless that is all of them in order.
+    uses: list[int] | None = None
+    #: The other signatures. Each has the same `weights`, and no others of its own.
+    others: tuple["Artefact", ...] = ()
+
+    @property
+    def own_weights(self) -> list[np.ndarray]:
+        return self.weights if self.uses is None else [self.weights[i] for i in self.uses]
+
+    def with_first(self, other: "Artefact") -> "Artefact":
+        """The same artefact, with one of its `others` as the signature that a call runs."""
+        rest = (x for x in self.others if x is not other)
+        return replace(other, others=(replace(self, others=()), *rest))
 
 
 def weight_layout(weights: Sequence[np.ndarray]) -> tuple[list[int], int]:
@@ -56,16 +73,23 @@ def weight_layout(weights: Sequence[np.ndarray]) -> tuple[list[int], int]:
     return offsets, max(size, ALIGNMENT)
 
 
+def own_layout(weights: Sequence[np.ndarray], uses: Sequence[int] | None) -> tuple[list[int], int]:
+    """The offsets of the weights that one library reads, and where the last of them ends."""
+    if uses is None:
+        return weight_layout(weights)
+    offsets, size = weight_layout(weights[: max(uses, default=-1) + 1])
+    return [offsets[number] for number in uses], size
+
+
 def save(artefact: Artefact, folder: Path) -> None:
     """Whatever stops this, an artefact that was there stays whole until the new one is."""
-    token = secrets.token_hex(8)
     folder = folder.resolve()
     # Inside, since the parent may be read-only, or on another disk than a mounted folder.
-    staging = folder / f".saving-{token}"
+    staging = folder / f".saving-{_token()}"
     try:
         check_destination(folder)
         staging.mkdir(parents=True)
-        names = _write_files(artefact, staging, token)
+        names = _write_files(artefact, staging)
         # New files have new names, so the switch happens when the manifest, the last, arrives.
         for name in names:
             (staging / name).replace(folder / name)
@@ -104,43 +128,62 @@ def is_artefact(folder: Path) -> bool:
     return True
 
 
-def _write_files(artefact: Artefact, folder: Path, token: str) -> list[str]:
+def _token() -> str:
+    return secrets.token_hex(8)
+
+
+def _write_files(artefact: Artefact, folder: Path) -> list[str]:
     """Gives the names of those that the manifest lists."""
     offsets, size = weight_layout(artefact.weights)
     chunks: list[Any] = []
     for array in artefact.weights:
-        chunks += [_bytes_of(array), bytes(-array.nbytes % ALIGNMENT)]
+        chunks += [bytes_of(array), bytes(-array.nbytes % ALIGNMENT)]
     chunks.append(bytes(size - sum(map(len, chunks))))
-    entries = {
-        key: _write(folder / f"{key}-{token}.{suffix}", [getattr(artefact, key)])
-        for key, suffix in _CODE.items()
-        if getattr(artefact, key)
-    }
-    entries["weights"] = _write(folder / f"weights-{token}.bin", chunks)
+    weights = _write(folder / f"weights-{_token()}.bin", chunks)
     if size > READ_BYTES:  # it will be mapped, so `cp` over it would kill those that use it
-        path = folder / entries["weights"]["file"]
+        path = folder / weights["file"]
         path.chmod(path.stat().st_mode & ~0o222)
     tensors = [
         {"dtype": array.dtype.name, "shape": array.shape, "offset": offset}
         for array, offset in zip(artefact.weights, offsets, strict=True)
     ]
+    code_files: dict[bytes, dict[str, Any]] = {}
+    first, *others = (_entries(x, folder, code_files) for x in (artefact, *artefact.others))
     # `tse_open` finds entries by their keys, and reads the members of a file's in this order.
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        **entries,
-        "platform": asdict(artefact.platform),
+        "weights": weights,
+        **first,
         "tensors": tensors,
-        "signature": json.loads(artefact.signature.to_json()),
+        "others": others,
     }
     _write(folder / MANIFEST, [json.dumps(manifest, indent=1).encode()])
     if artefact.runtime:
         _write(folder / C_HEADER, [(Path(__file__).parent / "native" / C_HEADER).read_bytes()])
         _write(folder / C_LIBRARY, [artefact.runtime])
-    return [entry["file"] for entry in entries.values()]
+    return [entry["file"] for entry in (weights, *code_files.values())]
 
 
-def _bytes_of(array: np.ndarray) -> memoryview:
+def _entries(
+    artefact: Artefact, folder: Path, code_files: dict[bytes, dict[str, Any]]
+) -> dict[str, Any]:
+    """What the manifest says of one signature. Writes what `code_files` lacks of its code."""
+    entries: dict[str, Any] = {"key_in_hex": artefact.signature.key.encode().hex()}  # for C
+    for kind, suffix in _CODE.items():
+        if code := getattr(artefact, kind):
+            if code not in code_files:
+                code_files[code] = _write(folder / f"{kind}-{_token()}.{suffix}", [code])
+            entries[kind] = code_files[code]
+    return entries | {
+        "platform": asdict(artefact.platform),
+        "signature": json.loads(artefact.signature.to_json()),
+        "provenance": asdict(artefact.provenance),
+        "uses": artefact.uses,
+    }
+
+
+def bytes_of(array: np.ndarray) -> memoryview:
     """Python's buffers have no bfloat16."""
     return array.reshape(-1).view(np.uint8).data
 
@@ -179,15 +222,31 @@ def load(folder: Path, verify: bool = True) -> Artefact:
             f"{FORMAT_VERSION}; upgrade tvm-sparse-ext"
         )
     try:
-        code = {key: _read_code(folder, manifest[key]) for key in _CODE if key in manifest}
-        signature = Signature.from_json(json.dumps(manifest["signature"]))
         tensors = manifest["weights"]["tensors"] if version == 1 else manifest["tensors"]
         weights = _read_weights(folder, manifest["weights"], tensors, verify)
-        return Artefact(signature, Platform(**manifest["platform"]), weights=weights, **code)
-    except (OSError, KeyError, TypeError, ValueError) as error:
+        others = (_read_signature(folder, x, weights) for x in manifest.get("others", ()))
+        return replace(_read_signature(folder, manifest, weights), others=tuple(others))
+    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         if _read_manifest(folder) != manifest:  # a save has replaced it meanwhile
             return load(folder, verify)
         raise InvalidModelError(f"{folder} is damaged: {error}") from None
+
+
+def _read_signature(folder: Path, entries: dict[str, Any], weights: list[np.ndarray]) -> Artefact:
+    code = {key: _read_code(folder, entries[key]) for key in _CODE if key in entries}
+    uses = entries.get("uses")
+    if not all(type(number) is int and number in range(len(weights)) for number in uses or ()):
+        raise ValueError("the manifest names a weight that it does not list")
+    return Artefact(
+        Signature.from_json(json.dumps(entries["signature"])),
+        Platform(**entries["platform"]),
+        code["library"],
+        weights,
+        code.get("kernels", b""),
+        code.get("runtime", b""),
+        Provenance(**entries.get("provenance", {})),
+        uses,
+    )
 
 
 def _data_file(folder: Path, entry: dict[str, Any]) -> Path:
@@ -241,7 +300,7 @@ def _read_weights(
 
 def _format_1_checksum(array: np.ndarray) -> int:
     """The CRC-32 of all that kernels may use as positions, and of the ends of other tensors."""
-    data, ends = _bytes_of(array), _FORMAT_1_CHECKED_BYTES
+    data, ends = bytes_of(array), _FORMAT_1_CHECKED_BYTES
     if array.dtype.name in ("int32", "int64"):
         return zlib.crc32(data)
     return zlib.crc32(data[-ends:], zlib.crc32(data[:ends]))

@@ -11,6 +11,8 @@ import numpy as np
 ATTRIBUTE = "tse.signature"
 """The attribute of an imported `main` that holds its signature as JSON."""
 
+DEFAULT_KEY = "serving_default"
+
 
 def numpy_dtype(name: str) -> np.dtype:
     if name not in np.sctypeDict:
@@ -53,6 +55,23 @@ class Signature:
     squeezed: dict[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
     #: Outputs that follow an input of any rank element by element. Both are listed as vectors.
     shaped_like: dict[str, str] = field(default_factory=dict, hash=False)
+
+    @property
+    def key(self) -> str:
+        """What requests and `Model.signatures` call it."""
+        return self.name or DEFAULT_KEY
+
+    @property
+    def input_names(self) -> set[str]:
+        """All that a caller may give an input under."""
+        return {*self.unused, *(x.name for x in self.inputs), *(x.name for x in self.composites)}
+
+    @property
+    def whole_names(self) -> list[str]:
+        """The inputs that are needed, with each sparse or ragged one as a whole."""
+        left_out = {*self.unused, *(part for whole in self.composites for part in whole.parts)}
+        wholes = (x for x in self.composites if not set(x.parts).issubset(self.unused))
+        return [*(x.name for x in self.inputs if x.name not in left_out), *(x.name for x in wholes)]
 
     @property
     def used_inputs(self) -> list[TensorSpec]:

@@ -47,3 +47,17 @@ def describe_error(actual: np.ndarray, expected: np.ndarray) -> str:
     return (
         f"largest error {errors.max():.2g}, mean {errors.mean():.2g}, in values up to {largest:.2g}"
     )
+
+
+def worst_place(actual: np.ndarray, expected: np.ndarray) -> tuple[int, ...] | None:
+    """The index of the element that differs most. None if the shapes or the types differ."""
+    expected = np.asarray(expected, object if isinstance(expected, bytes) else None)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or not actual.size:
+        return None
+    errors = np.asarray(actual != expected)
+    if expected.dtype.name in TOLERANCES:
+        ours, theirs = actual.astype("float64"), expected.astype("float64")
+        is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        with np.errstate(all="ignore"):
+            errors = np.where(is_same, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))
+    return tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))

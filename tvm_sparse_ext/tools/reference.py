@@ -3,6 +3,7 @@
 Unlike the importers, this executes the model.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,15 +18,17 @@ from ..frontend.readers.saved_model import Tags
 from ..frontend.readers.source import Source
 from ..frontend.readers.tables import INITIALIZERS
 from ..frontend.readers.tensorflow import open_source
+from ..frontend.readers.tflite import read_tflite
 from ..frontend.readers.tflite_tensors import is_quantized
 from ..runtime.signature import Signature
 
 Arrays = Mapping[str, np.ndarray]
+Reference = Callable[[Arrays], dict[str, np.ndarray]]
 
 
 def reference_model(
     path: Any, wanted: Signature, signature: str | None = None, tags: Tags | None = None
-) -> Callable[[Arrays], dict[str, np.ndarray]]:
+) -> Reference:
     """A function from the flat inputs of `wanted` to its outputs, by TensorFlow's cheapest call."""
     inputs = [spec.name for spec in wanted.inputs if spec.name not in wanted.unused]
     outputs = [spec.name for spec in wanted.outputs]
@@ -41,7 +44,7 @@ def reference_model(
     def call(arrays: Arrays) -> dict[str, np.ndarray]:
         try:
             return dict(zip(outputs, run(*[arrays[name] for name in inputs]), strict=True))
-        except tf.errors.OpError as error:
+        except (tf.errors.OpError, RuntimeError) as error:  # the latter is TFLite's
             raise InvalidInputError(f"TensorFlow refuses: {_first_line(error)}") from None
 
     return call
@@ -58,28 +61,59 @@ def _first_line(error: Exception) -> str:
 def _session(
     source: Source, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Callable[..., Sequence[np.ndarray]]:
-    tf = tensorflow().compat.v1
+    tf, reader = tensorflow().compat.v1, source.reader
+    for name in source.outputs.values():  # which reads the functions that names may lie in
+        reader.tensor(name)
+    feeds, fetches = (
+        [reader.full_name(known.get(name, name)) for name in names]
+        for names, known in ((inputs, source.inputs), (outputs, source.outputs))
+    )
+    is_inside = not all(map(reader.definition, [*feeds, *fetches]))
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
         if source.saved_as is None:
-            tf.import_graph_def(source.reader.graph_def, name="")
-            session.run([n.name for n in source.reader.graph_def.node if n.op in INITIALIZERS])
+            graph_def = _inlined(reader.graph_def) if is_inside else reader.graph_def
+            tf.import_graph_def(graph_def, name="")
+            session.run([n.name for n in reader.graph_def.node if n.op in INITIALIZERS])
         else:
-            tf.saved_model.loader.load(session, source.saved_as[1], str(source.saved_as[0]))
-    options = tensorflow("core.protobuf.config_pb2").CallableOptions()
-    for names, known, listed in (
-        (inputs, source.inputs, options.feed),
-        (outputs, source.outputs, options.fetch),
-    ):
-        tensors = (known.get(name, name) for name in names)
-        listed.extend(tensor if ":" in tensor else f"{tensor}:0" for tensor in tensors)
+            folder, tags = source.saved_as
+            loader = tensorflow("python.saved_model.loader_impl").SavedModelLoader(str(folder))
+            if is_inside:
+                saved = loader.get_meta_graph_def_from_tags(tags).graph_def
+                saved.CopyFrom(_inlined(saved))
+            loader.load(session, tags)
+    options = tensorflow("core.protobuf.config_pb2").CallableOptions(feed=feeds, fetch=fetches)
     return session._make_callable_from_options(options)
+
+
+def _inlined(graph_def: Any) -> Any:
+    """The graph with its calls inlined, since a session sees no tensor inside a function."""
+    meta_graph = tensorflow("core.protobuf.meta_graph_pb2").MetaGraphDef(graph_def=graph_def)
+    functions = meta_graph.graph_def.library.function
+    for node in itertools.chain(meta_graph.graph_def.node, *(x.node_def for x in functions)):
+        node.attr.pop("_lower_using_switch_merge", None)
+    kept = (node.name for node in graph_def.node)
+    meta_graph.collection_def["train_op"].node_list.value.extend(kept)
+    config = tensorflow().compat.v1.ConfigProto()
+    rewrites = config.graph_options.rewrite_options
+    rewrites.optimizers.append("function")
+    rewrites.min_graph_nodes, rewrites.function_optimization = -1, rewrites.AGGRESSIVE
+    return tensorflow("python.grappler.tf_optimizer").OptimizeGraph(config, meta_graph)
+
+
+def _tensor_places(interpreter: Any, subgraph: int) -> dict[str, int]:
+    count = interpreter._interpreter.NumTensors(subgraph)
+    return {interpreter._interpreter.TensorName(i, subgraph): i for i in range(count)}
 
 
 def _interpreter(
     path: Any, signature: str | None, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Callable[..., Sequence[np.ndarray]]:
-    interpreter = tensorflow().lite.Interpreter(model_content=Path(path).read_bytes())
+    own = list(read_tflite(path, signature).outputs)
+    interpreter = tensorflow().lite.Interpreter(
+        model_content=Path(path).read_bytes(),
+        experimental_preserve_all_tensors=not set(own).issuperset(outputs),
+    )
     if any(op["op_name"].startswith("Flex") for op in interpreter._get_ops_details()):
         raise Error(
             "TensorFlow's interpreter has no Flex operators; name the model that this one was "
@@ -88,17 +122,23 @@ def _interpreter(
     if offered := interpreter.get_signature_list():
         only = next(iter(offered)) if len(offered) == 1 else "serving_default"
         runner = interpreter.get_signature_runner(signature or only)
-        feeds, fetches = runner.get_input_details(), runner.get_output_details()
+        interpreter.allocate_tensors()
+        feeds, subgraph = runner.get_input_details(), runner._subgraph_index
+        places = _tensor_places(interpreter, subgraph)
         unused = {n: np.zeros(d["shape"], d["dtype"]) for n, d in feeds.items() if n not in inputs}
 
         def run_signature(*arrays: np.ndarray) -> Sequence[np.ndarray]:
             interpreter.reset_all_variables()  # each of our calls starts from fresh state
             results = runner(**unused, **dict(zip(inputs, arrays, strict=True)))
-            return [results[name] for name in outputs]
+            return [
+                results[name] if name in results else interpreter.get_tensor(places[name], subgraph)
+                for name in outputs
+            ]
 
         return run_signature
     feeds = {details["name"]: details["index"] for details in interpreter.get_input_details()}
-    fetches = {details["name"]: details["index"] for details in interpreter.get_output_details()}
+    fetches = _tensor_places(interpreter, 0)
+    fetches |= {details["name"]: details["index"] for details in interpreter.get_output_details()}
 
     def run(*arrays: np.ndarray) -> Sequence[np.ndarray]:
         for name, array in zip(inputs, arrays, strict=True):

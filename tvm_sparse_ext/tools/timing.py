@@ -12,6 +12,12 @@ _LEAST_CALLS = 3
 _SETTLE_SECONDS = 0.15  # idle worker threads spin for a while, and would slow the next engine
 
 
+def once(function: Callable[[Any], Any], inputs: Any) -> float:
+    start = time.perf_counter()
+    function(inputs)
+    return time.perf_counter() - start
+
+
 def time_block(
     function: Callable[[Any], Any], inputs: Sequence[Any], seconds: float
 ) -> list[float]:

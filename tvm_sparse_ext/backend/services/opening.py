@@ -16,7 +16,7 @@ from .blocks import map_memory
 from .checksum import xxh64
 from .errors import refuse
 from .gpu.device import use_device
-from .libc import open_file, same_text
+from .libc import formatted, open_file, same_text
 from .models import adopt, close
 from .records import Model
 
@@ -148,6 +148,27 @@ def _read_entry(
         _invalid(c, error, "%s is damaged: %s does not match its checksum", folder, name)
 
 
+@Routine
+def _entries_of(c: Code, manifest: Expr, signature: Expr) -> None:
+    """Where the manifest starts on the signature of this name, or on its first if that is null."""
+    c.give_unless(signature, manifest)
+    pattern = c.cell(formatted(c, "%s", '"key_in_hex": "'))
+
+    def append(template: str, value: Expr) -> None:
+        c.give_unless(pattern.get())
+        longer = formatted(c, template, pattern.get(), value)
+        c.invoke("free", pattern.get())
+        pattern.set(longer)
+
+    with c.loop(0, c.invoke("strlen", signature)) as i:
+        append("%s%02x", c.read(signature + i, "uint8"))
+    append("%s%c", ord('"'))
+    c.give_unless(pattern.get())
+    found = c.invoke("strstr", manifest, pattern.get())
+    c.invoke("free", pattern.get())
+    c.give(found)
+
+
 class _Files(Structure):
     _fields_ = fields(manifest=_File, library=_File, weights=_File, later_manifest=_File)
 
@@ -156,6 +177,7 @@ class _Files(Structure):
 def _open_files(
     c: Code,
     folder: Expr,
+    signature: Expr,
     threads: Expr,
     flags: Expr,
     files: At[_Files],
@@ -170,14 +192,17 @@ def _open_files(
     manifest, library, weights = files.manifest.data, files.library, files.weights
     status = _check_manifest(c, folder, manifest, error)
     c.give_if(status, status)
-    _read_entry(c, folder, manifest, "library", True, library, error)
+    entries = _entries_of(c, manifest, signature)
+    with c.unless(entries):
+        _invalid(c, error, "%s has no signature '%s'", folder, signature)
+    _read_entry(c, folder, entries, "library", True, library, error)
     _read_entry(c, folder, manifest, "weights", equal(flags & NO_VERIFY, 0), weights, error)
     adopted = c.new(Word)
     status = adopt(c, library.data, library.size, 0, threads, adopted, error)
     c.give_if(status, status)
     model = At(c, Model, adopted[0])
     description = model.description
-    with c.if_(equal(weights.size, description.weight_bytes)):
+    with c.if_(weights.size >= description.weight_bytes):
         model.weights = c.invoke("calloc", description.weight_count + 1, sizeof(Word))
     with c.unless(model.weights):
         close(c, model)
@@ -196,12 +221,25 @@ def _open_files(
 def open(
     c: Code, folder: Expr, threads: Expr, flags: Expr, made: At[Word], error: At[Word]
 ) -> None:
+    c.give(open_signature(c, folder, 0, threads, flags, made, error))
+
+
+@Routine
+def open_signature(
+    c: Code,
+    folder: Expr,
+    signature: Expr,
+    threads: Expr,
+    flags: Expr,
+    made: At[Word],
+    error: At[Word],
+) -> None:
     with c.repeat():
         made[0], files = 0, c.new(_Files)
         with c.if_(error):
             error[0] = 0
         status, was_replaced = (
-            _open_files(c, folder, threads, flags, files, made, error),
+            _open_files(c, folder, signature, threads, flags, files, made, error),
             c.cell(False),
         )
         with c.if_(all_of(status > 0, files.manifest.data > 0)):

@@ -42,7 +42,7 @@ _TYPES = {
 _ZIGZAG = (17, 18)
 
 
-def _described_fields(source: str, message_type: str, names: Sequence[str]) -> list[Any]:
+def described_fields(source: str, message_type: str, names: Sequence[str]) -> list[Any]:
     # TensorFlow brings this package, and no model has the operator without having needed that.
     from google.protobuf import descriptor_pb2, descriptor_pool
 
@@ -109,7 +109,7 @@ def decode_proto(
 ) -> list[Value]:
     strings, described = (
         Strings(c, messages),
-        _described_fields(descriptor_source, message_type, field_names),
+        described_fields(descriptor_source, message_type, field_names),
     )
     c.require(as_expr(messages.size) > 0, ["there must be a message"])
     counts = strings.apply(op.text.count_fields, fields=list(map(_code, described)), node=c.node)

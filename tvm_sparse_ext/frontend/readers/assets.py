@@ -21,9 +21,13 @@ def listed_assets(meta_graph: Any, folder: Path) -> dict[str, Asset]:
     return {a.tensor_info.name.partition(":")[0]: (folder, a.filename) for a in assets}
 
 
+def is_own_asset(folder: Path, path: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve()) or _is_in_store(folder, path)
+
+
 def read_asset(folder: Path, name: str) -> bytes:
     path = folder / "assets" / name
-    if not path.resolve().is_relative_to(folder.resolve()) and not _is_in_store(folder, path):
+    if not is_own_asset(folder, path):
         raise InvalidModelError(f"the asset {name!r} leads outside the model's folder")
     if not path.is_file():
         raise InvalidModelError(f"the asset {name!r} is missing from {folder / 'assets'}")

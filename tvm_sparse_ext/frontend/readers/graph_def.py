@@ -37,6 +37,8 @@ class _Scope:
     depth: int = 0
     #: In a subgraph, the start of each name. One such as `Assert` says nothing on its own.
     prefix: str = ""
+    #: The names of the calls that lead here, each with a slash after it.
+    path: str = ""
     nodes: dict[str, Node] = field(default_factory=dict)
     call_results: dict[tuple[str, int], Node] = field(default_factory=dict)
     #: The scope that each call opens.
@@ -77,18 +79,41 @@ class GraphReader:
 
     def find(self, name: str) -> Tensor:
         """A tensor by the name that a user knows: top-level, or in a function already read."""
+        tensor = self._output(*self._locate(name))
+        self._drain()
+        return tensor
+
+    def full_name(self, name: str) -> str:
+        """What `find` finds, as TensorFlow names it once it has inlined all calls."""
+        scope, node_name, port = self._locate(name)
+        return f"{scope.path}{node_name}:{port}"
+
+    def full_names(self) -> dict[Node, str]:
+        """Those of the nodes that have been read, but for calls and what is in subgraphs."""
+        return {
+            node: scope.path + name
+            for scope in self._scopes
+            for name, node in scope.nodes.items()
+            if not scope.prefix and not self._is_call(scope.definitions[name])
+        }
+
+    def _locate(self, name: str) -> tuple[_Scope, str, int]:
         node_name, port = _split(name)
-        if node_name in self._top.definitions:
-            return self.tensor(name)
+        for scope in self._scopes:  # the top level first
+            own = node_name.removeprefix(scope.path)
+            if node_name.startswith(scope.path) and not scope.prefix and own in scope.definitions:
+                return scope, own, port
         found = [scope for scope in self._scopes if node_name in scope.definitions]
         if found and all(scope.prefix for scope in found):
             raise InvalidModelError(f"the tensor {name!r} is inside a conditional or a loop")
-        if len(found) != 1:
-            problem = "is in several functions" if found else "is not in the graph"
-            raise InvalidModelError(f"the tensor {name!r} {problem}")
-        tensor = self._output(found[0], node_name, port)
-        self._drain()
-        return tensor
+        if not found:
+            raise InvalidModelError(f"the tensor {name!r} is not in the graph")
+        if len(found) > 1:
+            full = " or ".join(repr(x.path + name) for x in found[:4] if not x.prefix)
+            raise InvalidModelError(
+                f"the tensor {name!r} is in several functions; name it as {full}"
+            )
+        return found[0], node_name, port
 
     def describe(self, tensor: Tensor) -> tuple[str | None, Any]:
         """The dtype and the shape that the graph recorded for a tensor, where it did."""
@@ -223,7 +248,10 @@ class GraphReader:
     def _callee(self, scope: _Scope, definition: Any) -> _Scope:
         if definition.name not in scope.callees:
             [name], operands = self._callee_names(definition), self._operands(scope, definition)
-            scope.callees[definition.name] = self._open(scope, name, operands, scope.prefix)
+            callee = scope.callees[definition.name] = self._open(
+                scope, name, operands, scope.prefix
+            )
+            callee.path = f"{scope.path}{definition.name}/"
         return scope.callees[definition.name]
 
     def _open(self, caller: _Scope, name: str, operands: list[Tensor], prefix: str) -> _Scope:

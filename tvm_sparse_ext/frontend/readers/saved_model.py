@@ -23,17 +23,14 @@ _NOT_FOR_SERVING = {"train", "eval"}
 
 
 def open_saved_model(folder: Path, signature: str | None, tags: Tags | None) -> Source:
-    path = _model_file(folder)
-    saved = parse_file(path, tensorflow("core.protobuf.saved_model_pb2").SavedModel())
-    if not saved.meta_graphs:
-        raise InvalidModelError(f"{path} holds no graph")
-    meta_graph = _choose_graph(saved.meta_graphs, tags)
+    path = model_file(folder)
+    meta_graph = _read_graph(path, tags)
     variables, tables = restored_values(meta_graph, path.parent)
     reader = GraphReader(meta_graph.graph_def, variables)
     source = Source(reader, {}, {}, saved_as=(path.parent, list(meta_graph.meta_info_def.tags)))
     source.init_nodes, source.restored_tables = init_nodes(meta_graph), tables
     source.assets = listed_assets(meta_graph, path.parent)
-    offered = [key for key in meta_graph.signature_def if not key.startswith("__")]
+    offered = _offered(meta_graph)
     if not offered:
         source.no_outputs = _no_signature(meta_graph, path.parent)
         if signature is not None:
@@ -46,7 +43,22 @@ def open_saved_model(folder: Path, signature: str | None, tags: Tags | None) -> 
     return source
 
 
-def _model_file(folder: Path) -> Path:
+def saved_signatures(folder: Path, tags: Tags | None) -> list[str]:
+    return _offered(_read_graph(model_file(folder), tags))
+
+
+def _offered(meta_graph: Any) -> list[str]:
+    return [key for key in meta_graph.signature_def if not key.startswith("__")]
+
+
+def _read_graph(path: Path, tags: Tags | None) -> Any:
+    saved = parse_file(path, tensorflow("core.protobuf.saved_model_pb2").SavedModel())
+    if not saved.meta_graphs:
+        raise InvalidModelError(f"{path} holds no graph")
+    return _choose_graph(saved.meta_graphs, tags)
+
+
+def model_file(folder: Path) -> Path:
     """As in TensorFlow Serving, a folder of numbered versions stands for the newest."""
     versions = [child for child in folder.iterdir() if child.name.isdecimal() and child.is_dir()]
     for candidate in [folder, *sorted(versions, key=lambda child: -int(child.name))]:

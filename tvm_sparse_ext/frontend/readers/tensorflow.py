@@ -12,7 +12,7 @@ from ...errors import InvalidModelError
 from ..graph import Graph, bare_name
 from . import structure, tables
 from .cutting import cut
-from .files import MODEL_FILES
+from .files import saved_model_folder
 from .graph_def import GraphReader, Loader
 from .protobuf import output_arguments, parameter_name, parse_file, tensorflow
 from .saved_model import Tags, open_saved_model
@@ -36,12 +36,10 @@ def read_tensorflow(
 
 def open_source(source: Any, signature: str | None, tags: Tags | None) -> Source:
     tf = tensorflow()
+    if (folder := saved_model_folder(source)) is not None:
+        return open_saved_model(folder, signature, tags)
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        if path.is_dir() or path.name in MODEL_FILES:
-            folder = path if path.is_dir() else path.parent
-            return open_saved_model(folder, signature, tags)
-        source = parse_file(path, tf.compat.v1.GraphDef())
+        source = parse_file(Path(source), tf.compat.v1.GraphDef())
     if signature is not None:
         raise InvalidModelError("signature= applies to a SavedModel or a TFLite model only")
     if tags is not None:

@@ -3,7 +3,8 @@
 import functools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,20 @@ _HYBRID = ("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP", "SVDF", "LSTM", "RN
 _OPTIONS = {"": enum_names(tflite.BuiltinOptions), "2": enum_names(tflite.BuiltinOptions2)}
 
 
-def read_tflite(source: Any, signature: str | None = None) -> Graph:
+def read_tflite(
+    source: Any, signature: str | None = None, outputs: Sequence[str] | None = None
+) -> Graph:
+    with _opened(source) as model:
+        return model.graph(signature, outputs)
+
+
+def tflite_signatures(source: Any) -> list[str]:
+    with _opened(source) as model:
+        return list(model.signatures)
+
+
+@contextmanager
+def _opened(source: Any) -> Iterator["_Model"]:
     if isinstance(source, str | os.PathLike):
         what, source = str(source), read_model_file(Path(source))
     else:
@@ -34,7 +48,7 @@ def read_tflite(source: Any, signature: str | None = None) -> Graph:
             if not isinstance(source, bytes | bytearray | memoryview) or not is_tflite(source):
                 raise InvalidModelError(f"{what} is not a TFLite model")
             source = tflite.Model.GetRootAs(bytes(source))
-        return _Model(source).graph(signature)
+        yield _Model(source)
     except (struct.error, IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
         # A flatbuffer is read lazily, so damage shows as any of these.
         raise InvalidModelError(f"{what} is cut off or damaged: {error}") from error
@@ -45,14 +59,15 @@ class _Model:
 
     def __init__(self, file: Any) -> None:
         self.file = file
+        self.signatures = {s.SignatureKey().decode(): s for s in items(file, "SignatureDefs")}
         self.implied, self.operators = implied_elements(), Allowance(MOST_NODES, "nodes")
         #: The node that makes each handle of a table or a variable, wherever that is passed.
         self.handles: dict[Tensor, Node] = {}
         #: The steps that fill tables.
         self.imports: list[tuple[Node, Node]] = []
 
-    def graph(self, signature: str | None) -> Graph:
-        offered = {s.SignatureKey().decode(): s for s in items(self.file, "SignatureDefs")}
+    def graph(self, signature: str | None, wanted: Sequence[str] | None) -> Graph:
+        offered = self.signatures
         name = (
             choose_signature(list(offered), signature) if offered or signature is not None else None
         )
@@ -64,12 +79,16 @@ class _Model:
             inputs[key].attrs["takes_any_rank"] = inputs[key].attrs["shape"] is None
             reader.values[index] = inputs[key][0]
         reader.read()
+        ends = reader.ends(chosen, "Outputs")
+        if wanted is not None:
+            ends = {key: ends[key] if key in ends else reader.find(key) for key in wanted}
         outputs = {
             key: Node(key, "Identity", [reader.value(index)], controls=reader.effects)[0]
-            for key, index in reader.ends(chosen, "Outputs").items()
+            for key, index in ends.items()
         }
         self._fill_tables()
-        return Graph(inputs, outputs, signature_name=name)
+        names = {tensor: reader.tensors.name(index) for index, tensor in reader.values.items()}
+        return Graph(inputs, outputs, signature_name=name, tensor_names=names)
 
     def _fill_tables(self) -> None:
         contents: dict[Any, Any] = {}
@@ -107,6 +126,12 @@ class _SubgraphReader:
                 raise InvalidModelError(f"two of the model's {side.lower()} have the same name")
             return named
         return dict(sorted((x.Name().decode(), x.TensorIndex()) for x in items(signature, side)))
+
+    def find(self, name: str) -> int:
+        found = [index for index in self.values if self.tensors.name(index) == name]
+        if len(found) != 1:
+            raise InvalidModelError(f"the model has {len(found)} tensors named {name!r}")
+        return found[0]
 
     def value(self, index: int) -> Tensor:
         if index not in self.values:

@@ -1,6 +1,8 @@
 """Sorts what a caller passes into a value for each of a model's flat inputs."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...errors import InvalidInputError
@@ -9,9 +11,26 @@ from .columns import complete, holds_rows
 from .composites import is_ragged_tensor, split
 
 
-def merge(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
-    if hasattr(inputs, "column_names"):  # an Arrow table or batch
-        inputs = {name: inputs[name] for name in inputs.column_names}
+def is_needed(signature: Signature, names: Iterable[Any]) -> list[bool]:
+    """Whether each is the name of one of the model's inputs, with or without `:0`."""
+    known = {name.removesuffix(":0") for name in signature.input_names}
+    return [isinstance(name, str) and name.removesuffix(":0") in known for name in names]
+
+
+def _columns_of(signature: Signature, table: Any) -> dict[str, Any]:
+    """Those that the model takes, of an Arrow table or batch or of a data frame."""
+    names = list(table.column_names if hasattr(table, "column_names") else table.columns)
+    needed = list(itertools.compress(names, is_needed(signature, names)))
+    if len(set(needed)) < len(needed):
+        [(name, _)] = Counter(needed).most_common(1)
+        raise InvalidInputError(f"the table has several columns named {name!r}")
+    return {name: table[name] for name in needed}
+
+
+def merge(signature: Signature, inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs of a call, from a mapping or a table and from keywords."""
+    if hasattr(type(inputs), "columns"):
+        inputs = _columns_of(signature, inputs)
     if not hasattr(inputs, "keys"):
         raise InvalidInputError(f"inputs go by name, in a mapping, not a {type(inputs).__name__}")
     if twice := sorted(named.keys() & set(inputs.keys())):
@@ -22,7 +41,7 @@ def merge(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
 def flatten(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs under their flat names, all present and none unknown."""
     specs = {spec.name: spec for spec in signature.inputs}
-    known = {*specs, *signature.unused, *(composite.name for composite in signature.composites)}
+    known = signature.input_names
     spelled = {name.removesuffix(":0"): name for name in known}
     rest = {
         name if name in known else spelled.get(str(name).removesuffix(":0"), name): value

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Error, InvalidInputError, InvalidModelError
 from .. import strings
 from ..artefact import Artefact
 from ..inputs.arrays import as_arguments
@@ -16,9 +15,8 @@ from ..inputs.names import flatten, merge
 from ..signature import TensorSpec
 from . import abi
 from .interpreter import address_of
-from .model import NativeModel, runtime_of
+from .model import NativeModel, raise_status, runtime_of
 
-_ERRORS = {abi.Status.INVALID_INPUT: InvalidInputError, abi.Status.INVALID_MODEL: InvalidModelError}
 _CAPSULE_NAME = b"dltensor"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, abi.Word, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -62,7 +60,7 @@ class GpuModel(NativeModel):
         if inputs is None:
             inputs = named
         elif named or type(inputs) is not dict:
-            inputs = merge(inputs, named)
+            inputs = merge(self.signature, inputs, named)
         values = inputs.values()
         if _HOST_TYPES.issuperset(map(type, values)) or not any(map(_holds_gpu_tensor, values)):
             return super().__call__(inputs)
@@ -88,7 +86,6 @@ class GpuModel(NativeModel):
         as_it_is = None
         if not is_checked and len(kinds) == 1 and _names_its_stream(*kinds):
             [as_it_is] = kinds
-        stream = tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", self._device))
         arguments = []
         for spec, dtype, value in zip(self._specs, self._dtypes, values, strict=True):
             kind = type(value)
@@ -100,6 +97,7 @@ class GpuModel(NativeModel):
             ):
                 arguments.append(value)
             elif is_on_gpu(value):
+                stream = tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", self._device))
                 arguments.append(ordered(spec, value, self._device, stream))
             else:
                 arguments += _host_arguments(spec, value)
@@ -120,9 +118,7 @@ class GpuModel(NativeModel):
             raise unfit(self._specs[call.refused], self._device)
         tensors = [tvm_ffi.from_dlpack(_new_capsule(x, _CAPSULE_NAME, None)) for x in made if x]
         if call.status:
-            message = ctypes.string_at(call.message) if call.message else b""
-            runtime_of(self._artefact.runtime).tse_free_error(abi.Word(call.message))
-            raise _ERRORS.get(call.status, Error)(message.decode(errors="replace"))
+            raise_status(runtime_of(self._artefact.runtime), call.status, call.message)
         rest = iter(tensors)
         return {
             spec.name: strings.unpack(np.from_dlpack(next(rest)), np.from_dlpack(next(rest)))

@@ -85,6 +85,10 @@ enum { TSE_NO_VERIFY = 1 };
 tse_status tse_open(const char* folder, int64_t threads, int64_t flags, tse_model** model,
                     char** error);
 
+/* The same for one of several signatures that were compiled together. NULL is the first. */
+tse_status tse_open_signature(const char* folder, const char* signature, int64_t threads,
+                              int64_t flags, tse_model** model, char** error);
+
 /* Frees the model's code, weights and working memory. NULL is allowed. */
 void tse_close(tse_model* model);
 

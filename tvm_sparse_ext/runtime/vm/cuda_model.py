@@ -26,7 +26,9 @@ class CudaModel(VmModel):
         self._lock = threading.Lock()
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
-        flat = flatten(self.signature, merge({} if inputs is None else inputs, named))
+        flat = flatten(
+            self.signature, merge(self.signature, {} if inputs is None else inputs, named)
+        )
         with self._lock, keeping_current_device():
             self._start()
             if stream := tvm_ffi.get_raw_stream(self._tvm_device):

@@ -60,7 +60,7 @@ class VmModel(Model):
     ) -> dict[str, np.ndarray]:
         given = named if inputs is None else inputs
         if type(given) is not dict or (named and inputs is not None):
-            given = merge(inputs, named)
+            given = merge(self.signature, inputs, named)
         if self._main is None:
             self._start()
         arguments = self._ready_arguments(given) or self._converted_arguments(given)
@@ -113,7 +113,7 @@ class VmModel(Model):
         if self._main is None:
             host.check_platform(self._artefact.platform, tvm_version())
             machine = self._load()
-            weights = [self._place(array) for array in self._artefact.weights]
+            weights = [self._place(array) for array in self._artefact.own_weights]
             self._weights = [tvm_ffi.Array(weights)] if weights else []
             self._machine, self._main = machine, machine["main"]
 

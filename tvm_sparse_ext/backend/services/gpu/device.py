@@ -3,7 +3,8 @@
 from ctypes import c_int32, sizeof
 
 from ....errors import NO_CUDA_DEVICE, NO_CUDA_DRIVER, OLD_CUDA_DRIVER
-from ....ir.scalars import Expr, any_of, equal
+from ....ir.scalars import Expr, any_of, equal, maximum
+from ....runtime.artefact import ALIGNMENT
 from ....runtime.native.abi import GPU_VERSION, Status, Word
 from ...code import At, Code, Routine
 from ..errors import refuse
@@ -11,9 +12,13 @@ from ..records import Gpu, Model
 from . import driver, results
 
 
+def _padded(size: Expr) -> Expr:
+    return (size + (ALIGNMENT - 1)) & -ALIGNMENT
+
+
 @Routine
 def _fill(c: Code, gpu: At[Gpu]) -> None:
-    """Gives the driver's error."""
+    """Uploads the kernels, and the weights that have no address yet. Gives the driver's error."""
 
     def call(name: str, *arguments: object) -> None:
         error = driver.call(c, name, *arguments)
@@ -23,10 +28,14 @@ def _fill(c: Code, gpu: At[Gpu]) -> None:
     with c.if_(c.read(description.device_code, "uint8")):  # a model may have no kernels
         call("cuModuleLoadData", made, description.device_code)
         gpu.module = made[0]
-    call("cuMemAlloc", made, description.weight_bytes)
-    gpu.weight_memory = made[0]
-    with c.loop(0, description.weight_count) as i:
-        gpu.weights[i] = gpu.weight_memory + description.weight_offsets[i]
+    size = c.cell(0)
+    with c.loop(0, description.weight_count) as i, c.unless(gpu.weights[i]):
+        size.add(_padded(description.weight_sizes[i]))
+    call("cuMemAlloc", made, maximum(size.get(), ALIGNMENT))
+    gpu.weight_memory, place = made[0], c.cell(made[0])
+    with c.loop(0, description.weight_count) as i, c.unless(gpu.weights[i]):
+        gpu.weights[i] = place.get()
+        place.add(_padded(description.weight_sizes[i]))
         with c.if_(description.weight_sizes[i]):
             call(
                 "cuMemcpyHtoDAsync",
@@ -78,6 +87,15 @@ def _find_context(c: Code, number: Expr, toolkit: Expr, context: At[Word], error
 @Routine
 def use_device(c: Code, model: At[Model], number: Expr, error: At[Word]) -> None:
     """Gives a status. A model for a CPU needs nothing."""
+    c.give(share_device(c, model, number, 0, error))
+
+
+@Routine
+def share_device(
+    c: Code, model: At[Model], number: Expr, addresses: At[Word], error: At[Word]
+) -> None:
+    """As `use_device`. `addresses`, unless null, says where each weight already is on the device,
+    or has 0 for it and is then told."""
     c.give_unless(equal(model.description.version, GPU_VERSION))
     gpu = At(c, Gpu, c.invoke("calloc", sizeof(Gpu) + 8 * model.description.weight_count, 1))
     with c.unless(gpu):
@@ -88,10 +106,14 @@ def use_device(c: Code, model: At[Model], number: Expr, error: At[Word]) -> None
     with c.if_(status):
         c.invoke("free", gpu)
         c.give(status)
-    model.gpu = gpu
+    model.gpu, size = gpu, 8 * model.description.weight_count
+    with c.if_(addresses):
+        c.invoke("memcpy", gpu.weights, addresses, size)
     with driver.on_device(c, gpu.context):
         failed = _fill(c, gpu)
     with c.if_(failed):
         leave_device(c, model)
         message = "cannot load the model onto CUDA device %ld: %s"
         refuse(c, error, Status.FAILED, message, number, driver.describe(c, failed))
+    with c.if_(addresses):
+        c.invoke("memcpy", addresses, gpu.weights, size)

@@ -1,0 +1,1 @@
+"""What each command does with its options. They are imported only when they run."""

@@ -1,0 +1,143 @@
+"""What the readers of each kind of table have in common."""
+
+import difflib
+import io
+import itertools
+import select
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ...errors import InvalidInputError
+from ...runtime.inputs.names import is_needed
+from ...runtime.signature import Signature
+
+BLOCK_BYTES = 1 << 22
+"""Text is read in blocks of this size, so no row may be longer."""
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, Any]
+    kept: list[pa.Array]
+    rows: int
+
+
+@dataclass
+class Source:
+    """A table that is open for reading."""
+
+    #: Runs of rows as the file has them. They can be sliced, which is how a bad row is found.
+    chunks: Iterator[Any]
+    convert: Callable[[Any], Batch]
+    kept: list[pa.Field]
+    total: int | None = None
+    #: What the items of a chunk are to the user.
+    unit: str = "row"
+
+
+class Column(NamedTuple):
+    """What a model takes from each cell of a column."""
+
+    dtype: str
+    #: How deep the lists in a cell nest, and whether they hold just one value, which will do alone.
+    depth: int
+    is_single: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to read from a table."""
+
+    signature: Signature
+    keep: Sequence[str]
+    batch_size: int
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        present = set(names)
+        bare = {name.removesuffix(":0") for name in present}
+        inputs = (x for x in self.signature.whole_names if x.removesuffix(":0") not in bare)
+        return [*inputs, *(name for name in self.keep if name not in present)]
+
+    def columns(self, names: Sequence[str]) -> dict[str, Column]:
+        """Those of a table's columns that the model reads. Refuses a table that lacks any."""
+        if missing := self.missing(names):
+            near = difflib.get_close_matches(missing[0], names, 1) or [
+                name for name in names if name.casefold() == missing[0].casefold()
+            ]
+            hint = f"the nearest is {near[0]!r}" if near else f"it has {str(list(names))[:300]}"
+            raise InvalidInputError(f"the table has no column {missing[0]!r}; {hint}")
+        wholes = {name.removesuffix(":0"): name for name in self.signature.whole_names}
+        needed = itertools.compress(names, is_needed(self.signature, names))
+        used = [name for name in needed if name.removesuffix(":0") in wholes]
+        for name in [*used, *self.keep]:
+            if names.count(name) > 1:
+                raise InvalidInputError(f"the table has several columns named {name!r}")
+        return {name: self._column(wholes[name.removesuffix(":0")]) for name in used}
+
+    def _column(self, name: str) -> Column:
+        specs = {spec.name: spec for spec in self.signature.inputs}
+        whole = next((x for x in self.signature.composites if x.name == name), None)
+        if whole is None:
+            inner = specs[name].shape[1:]
+            return Column(specs[name].dtype, len(inner), set(inner) <= {1})
+        values = specs.get(whole.parts[whole.kind == "sparse"])
+        dtype = values.dtype if values else "float64"
+        if whole.kind == "ragged":
+            inner_rank = len(values.shape) - 1 if values else 0
+            return Column(dtype, len(whole.parts) - 1 + inner_rank, False)
+        indices = specs.get(whole.parts[0])
+        return Column(dtype, ((indices and indices.shape[1]) or 2) - 1, False)
+
+
+def arrow_type(dtype: str) -> pa.DataType:
+    """What text is read as. The model then refuses a number that does not fit its own type."""
+    if dtype in ("string", "bool", "uint64"):
+        return pa.type_for_alias(dtype)
+    return pa.float64() if "float" in dtype else pa.int64()
+
+
+def rebatched(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """The same rows, `size` at a time but for the last."""
+    waiting: list[pa.RecordBatch] = []
+    count = 0
+    for batch in batches:
+        waiting.append(batch)
+        count += len(batch)
+        if count >= size:
+            joined = waiting[0] if len(waiting) == 1 else pa.concat_batches(waiting)
+            whole, count = count - count % size, count % size
+            yield from (joined.slice(start, size) for start in range(0, whole, size))
+            waiting = [joined.slice(whole)] if count else []
+    if count:
+        yield pa.concat_batches(waiting)
+
+
+class Rewound(io.RawIOBase):
+    """A stream whose `start` has been looked at, and is read again."""
+
+    def __init__(self, start: bytes, rest: Any) -> None:
+        self._start, self._rest = io.BytesIO(start), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._start.readinto(buffer) or self._rest.readinto(buffer)
+
+
+class Pipe(io.RawIOBase):
+    """Ends a read when it is closed. Arrow reads ahead on a thread, and waits for that at exit."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self.closed:
+            if select.select([self._file], [], [], 0.05)[0]:
+                return self._file.readinto(buffer) or 0
+        return 0

@@ -1,0 +1,1 @@
+"""Compares a model with TensorFlow, and finds where the two part."""
