@@ -24,8 +24,9 @@ from hypothesis import strategies as st
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.tools.cli import main
+from tvm_sparse_ext.tools.tables import delimited
+from tvm_sparse_ext.tools.tables.scoring import table_writer
 from tvm_sparse_ext.tools.tables.source import rebatched
-from tvm_sparse_ext.tools.tables.writing import table_writer
 
 ROWS = {
     "user": ["007", "b", "c"],
@@ -170,19 +171,20 @@ def test_a_folder_of_parts(run, scorer, tmp_path):
         ("in.csv", CSV.replace("[99]", "[9 9]"), ("row 3 of", "'ids'", "a list in JSON")),
         ("in.csv", CSV.replace("age", "Age"), ("no column 'age'; the nearest is 'Age'",)),
         ("in.csv", CSV.replace("user", "age"), ("several columns named 'age'",)),
-        ("in.csv", CSV + "d,[]\n", ("Row #4: Expected 5 columns",)),
+        ("in.csv", CSV + "d,[]\n", ("row 4: Expected 5 columns",)),
+        ("in.csv", CSV + 'd,[],1,1,"cut', ("row 4 has a quote that is not closed",)),
         ("in.csv", CSV.encode("cp1252"), ("row 1 of", "'city' is not UTF-8", "--encoding")),
         ("in.csv", CSV.encode("utf-16"), ("--encoding utf-16",)),
         ("in.csv", "", ("empty",)),
         ("in.csv.gz", gzip.compress(CSV.encode())[:-12], ("cannot read",)),
-        ("in.jsonl", LINES.replace("-2.0", '"x"'), ("line 2 of", "column 'age'")),
-        ("in.jsonl", LINES.replace('"item": 4', '"item": 4.5'), ("line 3 of", "column 'item'")),
-        ("in.jsonl", LINES.replace('"item": 4, ', ""), ("line 3 of", "'item' holds nulls")),
+        ("in.jsonl", LINES.replace("-2.0", '"x"'), ("line 2 of", "input 'age'")),
+        ("in.jsonl", LINES.replace('"item": 4', '"item": 4.5'), ("line 3 of", "'item' holds 4.5")),
+        ("in.jsonl", LINES.replace('"item": 4, ', ""), ("line 3 of", "'item' is missing")),
         ("in.jsonl", LINES[:-9], ("line 3 of",)),
-        ("in.jsonl", "[1]\n", ("line 1 is not an object",)),
+        ("in.jsonl", "[1]\n", ("line 1 of", "not an object")),
         ("missing.csv", None, ("cannot read", "No such file")),
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_a_failure_names_the_cause_and_leaves_the_output(run, tmp_path, name, content, message):
     (tmp_path / "out.parquet").write_text("earlier")
@@ -227,6 +229,16 @@ def test_any_text_survives_csv(tmp_path, texts):
     for text, (cell, _) in zip(texts, rows, strict=True):
         assert cell in (text, f"'{text}")
         assert cell.lstrip()[:1] not in ("=", "+", "-", "@") or float(cell) is not None
+
+
+@hypothesis.given(st.lists(st.lists(st.text('a,"\n', max_size=4), min_size=2, max_size=2)))
+def test_blocks_of_csv_end_between_rows(monkeypatch, rows):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 30)
+    csv.writer(text := io.StringIO()).writerows(rows)
+    batches = delimited._batches(
+        delimited._blocks(b"", io.BytesIO(text.getvalue().encode())), ",", 2
+    )
+    assert [[x.decode() for x in row.values()] for x in batches for row in x.to_pylist()] == rows
 
 
 @hypothesis.given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 7))

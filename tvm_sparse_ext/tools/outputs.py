@@ -44,18 +44,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def widened(array: np.ndarray) -> np.ndarray:
-    """File formats have no bfloat16 or float8, and float32 holds them exactly."""
-    return array if array.dtype.isbuiltin == 1 else array.astype("float32")
-
-
 def _storable(name: str, array: np.ndarray) -> np.ndarray:
     if array.dtype != object:
-        return widened(array)
+        # The format has no bfloat16 or float8, and float32 holds them exactly.
+        return array if array.dtype.isbuiltin == 1 else array.astype("float32")
     if any(item.endswith(b"\0") for item in array.flat):
         raise Error(f"a string of {name!r} ends with NUL, which .npz would drop; leave out -o")
     return array.astype(bytes)

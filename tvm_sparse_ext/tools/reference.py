@@ -120,9 +120,9 @@ def _interpreter(
             "converted from with --reference"
         )
     if offered := interpreter.get_signature_list():
+        interpreter.allocate_tensors()  # or state cannot be reset before the first call
         only = next(iter(offered)) if len(offered) == 1 else "serving_default"
         runner = interpreter.get_signature_runner(signature or only)
-        interpreter.allocate_tensors()
         feeds, subgraph = runner.get_input_details(), runner._subgraph_index
         places = _tensor_places(interpreter, subgraph)
         unused = {n: np.zeros(d["shape"], d["dtype"]) for n, d in feeds.items() if n not in inputs}

@@ -2,7 +2,8 @@
 
 import csv
 import functools
-import io
+import re
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import jiter
@@ -12,7 +13,7 @@ import pyarrow.csv
 
 from ...errors import InvalidInputError
 from ...runtime.inputs.requests import with_bytes
-from .source import BLOCK_BYTES, Batch, Column, Request, Rewound, Source, arrow_type, rebatched
+from .source import BLOCK_BYTES, Batch, Column, Request, Source, rebatched
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 20
@@ -36,6 +37,49 @@ def _trimmed(names: list[str]) -> list[str]:
     return [name.strip() for name in names]
 
 
+def _blocks(start: bytes, stream: BinaryIO) -> Iterator[bytes]:
+    """The text in pieces that end with a row. Arrow's own streaming reads ahead on a thread, which
+    kills the process if it is still in a Python stream at exit."""
+    text = start
+    while more := stream.read(BLOCK_BYTES):
+        text += more
+        end = last = text.rfind(line_end := b"\n" if b"\n" in text else b"\r")
+        if last < 0 and len(text) > BLOCK_BYTES:
+            raise ValueError(f"a row is longer than {BLOCK_BYTES} bytes")
+        quotes = text.count(b'"', 0, end)
+        while end >= 0 and quotes % 2:  # that line break is inside a cell
+            earlier = text.rfind(line_end, 0, end)
+            end, quotes = earlier, quotes - text.count(b'"', max(earlier, 0), end)
+        end = 1 + (last if end < 0 else end)  # unless the quote is a stray one, as in 5" disk
+        yield text[:end]
+        text = text[end:]
+    yield text
+
+
+def _batches(blocks: Iterator[bytes], delimiter: str, width: int) -> Iterator[pa.RecordBatch]:
+    """Every cell is read as bytes. A row is added to each block, which an open quote would eat."""
+    names, done = list(map(str, range(width))), 0
+    last_row = b"\n" + delimiter.join("." * width).encode()
+    for block in blocks:
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(block + last_row),
+                # Without threads Arrow says which row has too few or too many cells.
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(block + last_row), column_names=names
+                ),
+                pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
+            )
+        except pa.ArrowInvalid as error:
+            found = re.search(r"Row #(\d+)(.*)", str(error))
+            raise ValueError(f"row {done + int(found[1])}{found[2]}" if found else error) from None
+        if table[-1][-1].as_py() != b".":
+            raise ValueError(f"row {done + len(table)} has a quote that is not closed")
+        done += len(table) - 1
+        yield from table[:-1].to_batches()
+
+
 def read_csv(stream: BinaryIO, request: Request) -> Source:
     lines = stream.read(_HEADER_BYTES).splitlines(keepends=True)
     if lines and b"\0" in lines[0]:
@@ -45,15 +89,7 @@ def read_csv(stream: BinaryIO, request: Request) -> Source:
     place, delimiter, written = _find_header(lines, request)
     names = _trimmed(written)
     columns = request.columns(names)
-    numbers = list(map(str, range(len(names))))
-    rest = Rewound(b"".join(lines[place + 1 :]) or b"\n", stream)
-    batches = pyarrow.csv.open_csv(
-        io.BufferedReader(rest),
-        # Without threads Arrow says which row has too few or too many cells.
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=numbers),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.binary())),
-    )
+    batches = _batches(_blocks(b"".join(lines[place + 1 :]), stream), delimiter, len(names))
     places = {name: names.index(name) for name in [*columns, *request.keep]}
     may_be_all_empty = all(x.dtype == "string" and x.is_single for x in columns.values())
 
@@ -93,17 +129,21 @@ def _values(name: str, cells: pa.Array, column: Column) -> Any:
     if column.is_single and column.dtype == "string":
         return cells
     try:
-        if not column.is_single or (column.depth and len(cells) and "[" in cells[0].as_py()):
+        if not column.is_single or (len(cells) and "[" in cells[0].as_py()):
             lists = list(map(jiter.from_json, cells.cast(pa.binary()).to_pylist()))
             return with_bytes(lists) if column.dtype == "string" else lists
-        return _numbers(cells, arrow_type(column.dtype))
+        return _numbers(cells, column.dtype)
     except ValueError:
         wanted = f"a plain {column.dtype}" if column.is_single else "a list in JSON, such as [3, 7]"
         cell = cells[-1].as_py()  # only the message for a run that ends at the bad row is shown
         raise InvalidInputError(f"column {name!r} has {cell[:80]!r}, not {wanted}") from None
 
 
-def _numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+def _numbers(cells: pa.Array, dtype: str) -> pa.Array:
+    """In a wide type. The model then refuses a number that does not fit its own."""
+    kind = (
+        "float64" if "float" in dtype else {"bool": "bool", "uint64": "uint64"}.get(dtype, "int64")
+    )
     try:
         return cells.cast(kind)
     except pa.ArrowInvalid:

@@ -12,17 +12,17 @@ import pyarrow as pa
 
 from ...errors import Error, InvalidInputError
 from . import COMPRESSIONS, STANDARD_INPUT, format_of
-from .delimited import read_csv
-from .json_lines import read_json_lines
 from .parquet import parts_in, read_parquet
-from .source import Pipe, Request, Rewound, Source
+from .source import Request, Source
 
 
 @contextmanager
 def _naming_failures(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, UnicodeError, pa.ArrowException) as error:
+    except InvalidInputError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
         reason = getattr(error, "strerror", None) or str(error).strip()[:300]
         raise InvalidInputError(f"cannot read {path}: {reason}") from None
 
@@ -46,8 +46,8 @@ def _open(path: Path, request: Request, encoding: str | None, stack: ExitStack) 
         return read_parquet(parts_in(path), request)
     if not is_standard and kind == "parquet" and path.is_file():
         return read_parquet([path], request)
-    file = stack.enter_context(io.FileIO(0 if is_standard else path, closefd=not is_standard))
-    stream: Any = io.BufferedReader(stack.enter_context(Pipe(file)))
+    file = io.FileIO(0 if is_standard else path, closefd=not is_standard)
+    stream: Any = stack.enter_context(io.BufferedReader(file))
     if compression := COMPRESSIONS.get(path.suffix.lower()):
         stream = pa.CompressedInputStream(pa.PythonFile(stream, "r"), compression)
     if encoding:
@@ -55,13 +55,17 @@ def _open(path: Path, request: Request, encoding: str | None, stack: ExitStack) 
             stream = pa.transcoding_input_stream(pa.input_stream(stream), encoding, "utf-8")
         except LookupError:
             raise Error(f"there is no encoding named {encoding!r}") from None
-    start = stream.read(64)
-    stream, kind = io.BufferedReader(Rewound(start, stream)), kind or _kind_by_content(start)
+    stream = io.BufferedReader(stream) if compression or encoding else stream
+    kind = kind or _kind_by_content(stream.peek())
     if kind == "parquet":  # whose index is at its end
         copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "table")
         with copy.open("wb") as target:
             shutil.copyfileobj(stream, target)
         return read_parquet([copy], request)
+    # Only now, since Arrow's functions on text take as long to import as 200,000 rows to score.
+    from .delimited import read_csv
+    from .json_lines import read_json_lines
+
     return (read_csv if kind == "csv" else read_json_lines)(stream, request)
 
 

@@ -1,7 +1,9 @@
 """Runs a model over a table, and says which row it refuses."""
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,29 @@ import pyarrow as pa
 from ...errors import InvalidInputError
 from ...runtime.model import Model
 from ...runtime.signature import Signature
+from ..outputs import replacing
 from ..terminal import row_bar
+from . import format_of
 from .reading import open_table
 from .source import Request
-from .writing import output_column, output_field, table_writer
+from .writing import Write, output_column, output_field, parquet_writer
 
 BATCH_SIZE = 8192
+
+
+@contextmanager
+def table_writer(path: Path | None, schema: pa.Schema) -> Iterator[Write]:
+    """Without a path it prints CSV."""
+    with replacing(path) if path else nullcontext(sys.stdout.buffer) as file:
+        if path and format_of(path) == "parquet":
+            writer = parquet_writer(file, schema)
+        else:
+            from .csv_writing import csv_writer  # which needs a slow import
+
+            writer = csv_writer(file, schema, path)
+        with writer as write:
+            yield write
+        file.flush()
 
 
 def _fixed_batch_size(signature: Signature) -> int | None:

@@ -1,9 +1,7 @@
 """What the readers of each kind of table have in common."""
 
 import difflib
-import io
 import itertools
-import select
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -41,8 +39,7 @@ class Column(NamedTuple):
     """What a model takes from each cell of a column."""
 
     dtype: str
-    #: How deep the lists in a cell nest, and whether they hold just one value, which will do alone.
-    depth: int
+    #: Whether that is one value, so that it need not be in a list.
     is_single: bool
 
 
@@ -80,22 +77,9 @@ class Request:
         specs = {spec.name: spec for spec in self.signature.inputs}
         whole = next((x for x in self.signature.composites if x.name == name), None)
         if whole is None:
-            inner = specs[name].shape[1:]
-            return Column(specs[name].dtype, len(inner), set(inner) <= {1})
-        values = specs.get(whole.parts[whole.kind == "sparse"])
-        dtype = values.dtype if values else "float64"
-        if whole.kind == "ragged":
-            inner_rank = len(values.shape) - 1 if values else 0
-            return Column(dtype, len(whole.parts) - 1 + inner_rank, False)
-        indices = specs.get(whole.parts[0])
-        return Column(dtype, ((indices and indices.shape[1]) or 2) - 1, False)
-
-
-def arrow_type(dtype: str) -> pa.DataType:
-    """What text is read as. The model then refuses a number that does not fit its own type."""
-    if dtype in ("string", "bool", "uint64"):
-        return pa.type_for_alias(dtype)
-    return pa.float64() if "float" in dtype else pa.int64()
+            return Column(specs[name].dtype, set(specs[name].shape[1:]) <= {1})
+        values = specs.get(whole.parts[1 if whole.kind == "sparse" else 0])
+        return Column(values.dtype if values else "string", False)
 
 
 def rebatched(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
@@ -112,32 +96,3 @@ def rebatched(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Recor
             waiting = [joined.slice(whole)] if count else []
     if count:
         yield pa.concat_batches(waiting)
-
-
-class Rewound(io.RawIOBase):
-    """A stream whose `start` has been looked at, and is read again."""
-
-    def __init__(self, start: bytes, rest: Any) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._start.readinto(buffer) or self._rest.readinto(buffer)
-
-
-class Pipe(io.RawIOBase):
-    """Ends a read when it is closed. Arrow reads ahead on a thread, and waits for that at exit."""
-
-    def __init__(self, file: io.FileIO) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self.closed:
-            if select.select([self._file], [], [], 0.05)[0]:
-                return self._file.readinto(buffer) or 0
-        return 0
