@@ -35,6 +35,8 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_compile.py
 	$(BIN)/python scripts/bench_interfaces.py
 	$(BIN)/python scripts/bench_inputs.py
+	$(BIN)/python scripts/bench_tables.py
+	$(BIN)/python scripts/bench_server.py
 	$(BIN)/python scripts/bench_models.py sequences --no-peers
 	$(BIN)/python scripts/bench_models.py sparse --no-peers
 	$(BIN)/python scripts/bench_models.py zoo --chart docs/speedup.svg

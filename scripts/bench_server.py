@@ -22,16 +22,17 @@ import aiohttp
 import grpc
 import numpy as np
 import recorded_models
+import tensorflow as tf
 import uvloop
 from bench_support import print_table
+from tensorflow_serving.apis import predict_pb2
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.runtime.any_rank import plain_inputs
 from tvm_sparse_ext.runtime.inputs.requests import as_base64
+from tvm_sparse_ext.tools.reference import reference_model
 from tvm_sparse_ext.tools.server import running, versions
-from tvm_sparse_ext.tools.server.messages import CLASSES, DATA_TYPES
 from tvm_sparse_ext.tools.server.metrics import PATH
-from tvm_sparse_ext.tools.server.tensors import write_tensor
 
 CELLS = [
     *(("deepctr_deepfm", "gRPC", rows, (1, 16, 64)) for rows in (512, 1)),
@@ -44,8 +45,6 @@ ROUNDS, SECONDS = 3, 0.7
 
 class InTensorFlow(tse.Model):
     def __init__(self, compiled, source):
-        from tvm_sparse_ext.tools.reference import reference_model
-
         super().__init__(compiled._artefact)
         self._reference = reference_model(source, self.signature)
 
@@ -85,18 +84,13 @@ def is_open(port):
 
 
 def body(protocol, inputs):
-    """As `tf.make_tensor_proto` writes it, or in rows."""
+    """As Serving's own client writes it, or in rows."""
     if protocol == "REST":
         rows = zip(*(array.tolist() for array in inputs.values()), strict=True)
         instances = [dict(zip(inputs, row, strict=True)) for row in rows]
         return json.dumps({"instances": instances}, default=as_base64).encode()
-    request = CLASSES["PredictRequest"](model_spec={"name": "m"})
-    for name, array in inputs.items():
-        write_tensor(array, tensor := request.inputs[name])
-        if array.size > 1 and array.dtype != object:
-            tensor.ClearField(DATA_TYPES[array.dtype.name][2])
-            tensor.tensor_content = array.tobytes()
-    return request.SerializeToString()
+    tensors = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
+    return predict_pb2.PredictRequest(model_spec={"name": "m"}, inputs=tensors).SerializeToString()
 
 
 async def load(ports, protocol, bodies, clients, goes_on):

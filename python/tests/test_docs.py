@@ -1,15 +1,19 @@
 """The examples in the documentation run, each page as one session in an empty folder."""
 
+import json
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import operator_table
 import pytest
 import tvm
+from harness import free_ports
 
 from tvm_sparse_ext.frontend.convert import CONVERTERS
 from tvm_sparse_ext.tools import cli
@@ -27,6 +31,21 @@ def run_python(page, folder):
     script = folder / f"{page.stem}.py"
     script.write_text("\n".join(blocks(page, "python")))
     runpy.run_path(str(script), run_name="__main__")
+
+
+def check_server(script):
+    """The page's lines as a shell runs them, but on ports that are free."""
+    if not shutil.which("curl"):
+        pytest.skip("needs curl")
+    for port, free in zip(("8500", "8501"), free_ports(), strict=True):
+        script = re.sub(rf"\b{port}\b", str(free), script)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = subprocess.check_output(
+        ["bash", "-ec", f"trap 'kill $!' EXIT\n{script}"],
+        env={**os.environ, "PATH": path, "no_proxy": "127.0.0.1"},
+        text=True,
+    )
+    assert json.loads(printed.splitlines()[-1])["predictions"][1] == 0.5
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +78,8 @@ def test_examples(page, quick_start, tmp_path, monkeypatch, request):
     )
     if page.name != "quick-start.md":
         run_python(page, tmp_path)
+    if page.name == "serving.md":
+        return check_server(blocks(page, "sh")[0])
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("tvm-sparse "):
             assert cli.main(shlex.split(line, comments=True)[1:]) == 0

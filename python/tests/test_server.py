@@ -7,7 +7,6 @@ import json
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -21,7 +20,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from google.protobuf import json_format
-from harness import assert_close
+from harness import assert_close, free_ports
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from signature_model import IDS, expected, save_two_heads
@@ -43,11 +42,6 @@ sys.modules["tensorflow"] = sys.modules["tvm"] = None
 from tvm_sparse_ext.tools.cli import main
 sys.exit(main())
 """
-
-
-def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        return a.getsockname()[1], b.getsockname()[1]
 
 
 def eventually(condition):
@@ -327,6 +321,8 @@ def test_our_messages_are_servings():
     def check(own, theirs, seen):
         for field in own.fields if own not in seen else ():
             other = theirs.fields_by_name[field.name]
+            if field.full_name.endswith("InputTensor.tensor_shape"):  # which we leave as bytes
+                continue
             assert (field.number, field.type, field.is_repeated) == (
                 other.number,
                 other.type,
@@ -414,8 +410,10 @@ def test_tensors_are_tensorflows(array):
     np.testing.assert_array_equal(
         tf.make_ndarray(theirs.FromString(written.SerializeToString())), array, strict=True
     )
-    for tensor in (written, own.FromString(theirs.SerializeToString())):
-        np.testing.assert_array_equal(tensors.read_tensor("x", tensor), array)
+    for tensor in (theirs.FromString(written.SerializeToString()), theirs):
+        sent = predict_pb2.PredictRequest(inputs={"x": tensor}).SerializeToString()
+        inputs = messages.CLASSES["PredictRequest"].FromString(sent).inputs
+        np.testing.assert_array_equal(tensors.read_tensors(inputs)["x"], array)
 
 
 @hypothesis.given(NUMBERS)
@@ -435,12 +433,14 @@ def test_metrics(server):
         ":tensorflow:serving:request_latency_count",
         ":tensorflow:serving:runtime_latency_count",
     ]
+    eventually(lambda: sample("tvm_sparse_in_flight") == 0)
     before = np.array(list(map(sample, names)))
     (
         server.post({"inputs": [1]}),
         server.predict({"ids": np.int64([1])}),
         server.http("/v1/models/x"),
     )
+    eventually(lambda: sample("tvm_sparse_in_flight") == 0)
     assert (list(map(sample, names)) - before).tolist() == [2, 1, 2, 2]
     assert sample("tvm_sparse_version") == 7 and sample("process_resident_memory_bytes") > 0
 

@@ -32,15 +32,18 @@ _ENUMS = {
 }
 
 # Each field is its number, its type and its name. `*` marks a list, and `{}` a map from strings.
+_TENSOR_FIELDS = [
+    *("1 DataType dtype", "4 bytes tensor_content", "5 *float float_val", "6 *double double_val"),
+    *("7 *int32 int_val", "8 *bytes string_val", "10 *int64 int64_val", "11 *bool bool_val"),
+    *("13 *int32 half_val", "16 *uint32 uint32_val", "17 *uint64 uint64_val"),
+]
 _MESSAGES = {
     "Dim": ["1 int64 size", "2 string name"],
     "TensorShapeProto": ["2 *Dim dim", "3 bool unknown_rank"],
-    "TensorProto": [
-        *("1 DataType dtype", "2 TensorShapeProto tensor_shape", "4 bytes tensor_content"),
-        *("5 *float float_val", "6 *double double_val", "7 *int32 int_val", "8 *bytes string_val"),
-        *("10 *int64 int64_val", "11 *bool bool_val", "13 *int32 half_val"),
-        *("16 *uint32 uint32_val", "17 *uint64 uint64_val"),
-    ],
+    "TensorProto": ["2 TensorShapeProto tensor_shape", *_TENSOR_FIELDS],
+    # These two read a map of tensors several times quicker: as a list, with shapes left as bytes.
+    "InputTensor": ["2 bytes tensor_shape", *_TENSOR_FIELDS],
+    "Input": ["1 string key", "2 InputTensor value"],
     "TensorInfo": ["1 string name", "2 DataType dtype", "3 TensorShapeProto tensor_shape"],
     "SignatureDef": ["1 {}TensorInfo inputs", "2 {}TensorInfo outputs", "3 string method_name"],
     "SignatureDefMap": ["1 {}SignatureDef signature_def"],
@@ -50,7 +53,7 @@ _MESSAGES = {
     ],
     "PredictRequest": [
         "1 ModelSpec model_spec",
-        "2 {}TensorProto inputs",
+        "2 *Input inputs",
         "3 *string output_filter",
     ],
     "PredictResponse": ["1 {}TensorProto outputs", "2 ModelSpec model_spec"],

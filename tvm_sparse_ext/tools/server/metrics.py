@@ -1,5 +1,6 @@
 """The server's Prometheus metrics. Those that TensorFlow Serving has too keep its names."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -15,8 +16,8 @@ _MICROSECONDS = [10 * 2**power for power in range(23)]
 
 class Metrics:
     def __init__(self, name: str, versions: Versions, in_flight: Callable[[], int]) -> None:
-        #: The requests so far, by their status. Only the event loop counts them.
-        self.requests: Counter[str] = Counter()
+        self._requests: Counter[str] = Counter()
+        self._lock = threading.Lock()
         self._name, self._versions, self._in_flight = name, versions, in_flight
         self.registry = prometheus_client.CollectorRegistry()
         self.registry.register(self)
@@ -35,10 +36,14 @@ class Metrics:
             _SERVING + name, meaning, labels, registry=self.registry, buckets=_MICROSECONDS
         )
 
+    def count(self, status: str) -> None:
+        with self._lock:
+            self._requests[status] += 1
+
     def collect(self) -> Iterator[Metric]:
         # Without a type, since a counter's name would have to end in `_total`.
         requests = Metric(f"{_SERVING}request_count", "Requests.", "unknown")
-        for status, count in self.requests.items():
+        for status, count in dict(self._requests).items():
             requests.add_sample(requests.name, {"model_name": self._name, "status": status}, count)
         yield requests
         if current := self._versions.current:

@@ -1,10 +1,11 @@
 """TensorFlow Serving's REST interface."""
 
 import asyncio
-import functools
 import itertools
 import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jiter
@@ -16,9 +17,11 @@ from google.protobuf import json_format
 from grpc import StatusCode
 
 from ...errors import InvalidInputError
+from ...runtime import host
 from ...runtime.inputs import requests
 from ...runtime.inputs.names import is_needed
 from ...runtime.model import choose_signature
+from ..garbage import without_collecting
 from . import metrics
 from .service import Refusal, Service, Wanted
 
@@ -42,17 +45,20 @@ _STATUSES = {
 class Rest:
     def __init__(self, service: Service, most_bytes: int) -> None:
         self._service, self._most_bytes = service, most_bytes
+        self.workers = ThreadPoolExecutor(max(host.core_count(), 2), "rest")
+        self.is_closing = False
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         if request.method == "GET" and request.path == metrics.PATH:
             page = prometheus_client.generate_latest(self._service.metrics.registry)
             return web.Response(body=page, content_type="text/plain", charset="utf-8")
         try:
-            status, body = 200, await self._service.answer(self._reply(request))
+            with self._service.answering():
+                status, body = 200, await self._reply(request)
         except Refusal as refusal:
             status, body = _STATUSES[refusal.code], orjson.dumps({"error": str(refusal)})
         response = web.Response(status=status, body=body, content_type="application/json")
-        if self._service.is_closing:
+        if self.is_closing:
             response.force_close()
         return response
 
@@ -64,8 +70,7 @@ class Rest:
         version = None if match["version"] is None else int(match["version"])
         wanted, method = Wanted(match["name"], version, match["label"]), match["method"] or "status"
         if method.lower() == "predict":
-            read = functools.partial(self._read, request)
-            return await self._service.predict("REST", read, lambda x: self._predict(wanted, x))
+            return await self._queued(request, wanted)
         if method == "status":
             return orjson.dumps(_as_json(self._service.status(wanted)))
         if method.lower() == "metadata":
@@ -73,6 +78,19 @@ class Rest:
             del spec["version_label"]
             return orjson.dumps({"model_spec": spec, "metadata": {"signature_def": definitions}})
         raise Refusal(StatusCode.UNIMPLEMENTED, f"{method} is not served; use predict")
+
+    async def _queued(self, request: web.BaseRequest, wanted: Wanted) -> bytes:
+        service, start = self._service, time.perf_counter()
+        if service.queue.is_full:
+            service.refuse_as_full()
+        service.queue.enter()
+        try:
+            body, loop = await self._read(request), asyncio.get_running_loop()
+            reply = await loop.run_in_executor(self.workers, self._predict, wanted, body)
+        finally:
+            service.queue.leave()
+        service.metrics.request_latency["REST"].observe((time.perf_counter() - start) * 1e6)
+        return reply
 
     async def _read(self, request: web.BaseRequest) -> bytes:
         """The body. It may have been compressed, so its stated length is not enough to go by."""
@@ -103,6 +121,7 @@ class Rest:
             message = f"the body is over --max_request_bytes, which is {self._most_bytes}"
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message)
 
+    @without_collecting()
     def _predict(self, wanted: Wanted, body: bytes) -> bytes:
         version, request = self._service.find(wanted), _parse(body)
         model = choose_signature(version.model, requests.signature_key(request))

@@ -1,18 +1,23 @@
 """TensorFlow Serving's gRPC interface."""
 
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from ...errors import InvalidInputError
+from ...runtime import host
 from ...runtime.model import choose_signature
 from .messages import CLASSES, PACKAGE
 from .service import Refusal, Service, Wanted
-from .tensors import read_tensor, write_tensor
+from .tensors import read_tensors, write_tensor
 
+_PREDICT = f"/{PACKAGE}.PredictionService/Predict"
 _SIGNATURES = "signature_def"
+_THREADS_PER_CORE = 4  # as in Serving, since one waits while its message arrives
 
 
 def _parse(kind: str, data: bytes) -> tuple[Any, Wanted]:
@@ -25,49 +30,64 @@ def _parse(kind: str, data: bytes) -> tuple[Any, Wanted]:
     return request, Wanted(spec.name, version, spec.version_label)
 
 
-class Rpc:
-    """Its methods take and give serialised messages."""
+class _Workers(ThreadPoolExecutor):
+    """Each task holds a place in the queue. gRPC reads a message only once its task has started."""
+
+    def __init__(self, service: Service) -> None:
+        super().__init__(_THREADS_PER_CORE * host.core_count(), "grpc")
+        self._service = service
+
+    def submit(self, function: Any, /, *arguments: Any, **named: Any) -> Future[Any]:
+        service, start = self._service, time.perf_counter()
+
+        def task() -> None:
+            try:
+                function(*arguments, **named)
+                service.metrics.request_latency["GRPC"].observe((time.perf_counter() - start) * 1e6)
+            finally:
+                service.queue.leave()
+
+        service.queue.enter()
+        return super().submit(task)
+
+
+class Rpc(grpc.GenericRpcHandler):
+    """Its methods take and give serialised messages. gRPC's threads cost less than its asyncio."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
-
-    def handlers(self) -> list[Any]:
-        services = {
-            "PredictionService": {"Predict": self._predict, "GetModelMetadata": self._metadata},
-            "ModelService": {"GetModelStatus": self._status},
+        self._handlers = {
+            _PREDICT: self._handler(self._predict, _Workers(service)),
+            f"/{PACKAGE}.PredictionService/GetModelMetadata": self._handler(self._metadata),
+            f"/{PACKAGE}.ModelService/GetModelStatus": self._handler(self._status),
         }
-        return [
-            grpc.method_handlers_generic_handler(
-                f"{PACKAGE}.{service}", {name: self._handler(x) for name, x in methods.items()}
-            )
-            for service, methods in services.items()
-        ]
+        # As one that takes a stream, so that its message is never read.
+        self._refusing = grpc.stream_unary_rpc_method_handler(
+            self._handler(lambda _: service.refuse_as_full()).unary_unary
+        )
 
-    def _handler(self, method: Callable[[bytes], Awaitable[bytes]]) -> Any:
-        async def handle(data: bytes, context: Any) -> bytes:
+    def service(self, call: grpc.HandlerCallDetails) -> Any:
+        is_refused = call.method == _PREDICT and self._service.queue.is_full
+        return self._refusing if is_refused else self._handlers.get(call.method)
+
+    def _handler(self, method: Callable[[bytes], bytes], workers: _Workers | None = None) -> Any:
+        def handle(data: bytes, context: Any) -> bytes:
             try:
-                return await self._service.answer(method(data))
+                with self._service.answering():
+                    return method(data)
             except Refusal as refusal:
                 context.set_code(refusal.code)
                 context.set_details(str(refusal))
                 return b""
 
+        handle.experimental_thread_pool = workers  # type: ignore[attr-defined]
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    async def _predict(self, data: bytes) -> bytes:
-        async def read() -> bytes:
-            return data
-
-        return await self._service.predict("GRPC", read, self._score)
-
-    def _score(self, data: bytes) -> bytes:
+    def _predict(self, data: bytes) -> bytes:
         request, wanted = _parse("PredictRequest", data)
         version = self._service.find(wanted)
         model = choose_signature(version.model, request.model_spec.signature_name)
-        tensors = request.inputs
-        outputs = self._service.run(
-            model, {name: read_tensor(name, tensors[name]) for name in tensors}
-        )
+        outputs = self._service.run(model, read_tensors(request.inputs))
         reply = CLASSES["PredictResponse"]()
         spec = reply.model_spec
         spec.name, spec.signature_name = wanted.name, model.signature.key
@@ -80,7 +100,7 @@ class Rpc:
             write_tensor(outputs[name], reply.outputs[name])
         return reply.SerializeToString()
 
-    async def _metadata(self, data: bytes) -> bytes:
+    def _metadata(self, data: bytes) -> bytes:
         request, wanted = _parse("GetModelMetadataRequest", data)
         if set(request.metadata_field) != {_SIGNATURES}:
             raise InvalidInputError(f"metadata_field must be {_SIGNATURES!r}")
@@ -91,5 +111,5 @@ class Rpc:
         packed.value = definitions.SerializeToString()
         return reply.SerializeToString()
 
-    async def _status(self, data: bytes) -> bytes:
+    def _status(self, data: bytes) -> bytes:
         return self._service.status(_parse("GetModelStatusRequest", data)[1]).SerializeToString()

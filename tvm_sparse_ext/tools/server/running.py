@@ -1,9 +1,12 @@
 """Starts the server, and stops it on a signal once what is in flight has been answered."""
 
 import asyncio
+import gc
 import signal
 import threading
+import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import grpc
@@ -16,7 +19,8 @@ from .rpc import Rpc
 from .service import Service
 from .versions import Versions, log
 
-_GRACE_SECONDS = 30
+_GRACE_SECONDS, _SENDING_SECONDS = 30, 10
+_OTHER_CALLS = 1024
 
 Stop = Callable[[], Awaitable[None]]
 
@@ -34,6 +38,7 @@ class Settings:
 
 
 def serve(versions: Versions, settings: Settings) -> None:
+    gc.freeze()  # the libraries' objects, which would make each full collection a pause
     uvloop.run(_serve(versions, settings))
 
 
@@ -59,13 +64,12 @@ async def _serve(versions: Versions, settings: Settings) -> None:
         if settings.rest_port:
             stops.append(await _start_rest(service, settings))
         if settings.grpc_port:
-            stops.append(await _start_grpc(service, settings))
+            stops.append(_start_grpc(service, settings))
         await stopped.wait()
         log.info("stopping")
     finally:
         versions.stopping.set()
         await asyncio.gather(*(stop() for stop in stops))
-        service.close()
 
 
 def _address(host: str, port: int) -> str:
@@ -73,8 +77,9 @@ def _address(host: str, port: int) -> str:
 
 
 async def _start_rest(service: Service, settings: Settings) -> Stop:
-    server = web.Server(Rest(service, settings.most_bytes).handle, access_log=None)
-    runner = web.ServerRunner(server, shutdown_timeout=_GRACE_SECONDS)
+    rest = Rest(service, settings.most_bytes)
+    server = web.Server(rest.handle, access_log=None)
+    runner = web.ServerRunner(server, shutdown_timeout=_SENDING_SECONDS)
     await runner.setup()
     address = _address(settings.host, settings.rest_port)
     site = web.TCPSite(runner, settings.host, settings.rest_port, backlog=1024)
@@ -87,23 +92,34 @@ async def _start_rest(service: Service, settings: Settings) -> Stop:
     async def stop() -> None:
         await site.stop()
         # aiohttp's own shutdown would read no more of a body that is on its way.
-        await service.drained(_GRACE_SECONDS)
+        rest.is_closing, deadline = True, time.monotonic() + _GRACE_SECONDS
+        while len(service.queue) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
         await runner.cleanup()
 
     return stop
 
 
-async def _start_grpc(service: Service, settings: Settings) -> Stop:
+def _start_grpc(service: Service, settings: Settings) -> Stop:
     options = {
         "grpc.so_reuseport": 0,  # or a second server would silently take half the requests
         "grpc.max_receive_message_length": settings.most_bytes,
     }
-    server = grpc.aio.server(handlers=Rpc(service).handlers(), options=list(options.items()))
+    server = grpc.server(
+        ThreadPoolExecutor(2),  # for all but predictions
+        [Rpc(service)],
+        options=list(options.items()),
+        maximum_concurrent_rpcs=settings.most_in_flight + _OTHER_CALLS,
+    )
     address = _address(settings.host, settings.grpc_port)
     try:
         server.add_insecure_port(address)
     except RuntimeError:
         raise Error(f"cannot listen on {address}: it is in use, or not this machine's") from None
-    await server.start()
+    server.start()
     log.info("gRPC is at %s", address)
-    return lambda: server.stop(_GRACE_SECONDS)
+
+    async def stop() -> None:
+        await asyncio.to_thread(server.stop(_GRACE_SECONDS).wait)
+
+    return stop

@@ -1,22 +1,18 @@
 """What REST and gRPC have in common: finding the model, the queue, errors, status, metadata."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
 
 from grpc import StatusCode
 
 from ...errors import InvalidInputError
-from ...runtime import host
 from ...runtime.model import Model
 from ...runtime.signature import Signature, TensorSpec
 from .messages import CLASSES, DATA_TYPES
 from .metrics import Metrics
 from .versions import Version, Versions, log
-
-Reply = TypeVar("Reply")
 
 _LONGEST_MESSAGE = 1000  # gRPC sends it in a header, and clients refuse those over 8 KiB
 
@@ -39,42 +35,45 @@ class Wanted(NamedTuple):
     label: str | None = None
 
 
+class Queue:
+    """Counts the predictions that are being read, waiting or running, by either protocol."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self._places = most, list[None]()  # a list needs no lock
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._places) >= self.most
+
+    def enter(self) -> None:
+        self._places.append(None)
+
+    def leave(self) -> None:
+        self._places.pop()
+
+
 class Service:
     def __init__(self, name: str, versions: Versions, most_in_flight: int) -> None:
-        self.name, self._versions, self._most_in_flight = name, versions, most_in_flight
-        self._in_flight, self.is_closing = 0, False
-        self._workers = ThreadPoolExecutor(max(host.core_count(), 2), "predict")
-        self.metrics = Metrics(name, versions, lambda: self._in_flight)
+        self.name, self._versions, self.queue = name, versions, Queue(most_in_flight)
+        self.metrics = Metrics(name, versions, self.queue.__len__)
 
-    async def answer(self, reply: Awaitable[Reply]) -> Reply:
+    @contextmanager
+    def answering(self) -> Iterator[None]:
         """Counts a request, and makes any failure a `Refusal`."""
         try:
-            result = await reply
+            yield
         except Exception as error:
-            refusal = _as_refusal(error)
-            self.metrics.requests[refusal.code.name] += 1
-            raise refusal from None
-        self.metrics.requests["OK"] += 1
-        return result
+            code, message = _code_and_message(error)
+            self.metrics.count(code.name)
+            raise Refusal(code, message) from None
+        self.metrics.count("OK")
 
-    async def predict(
-        self, entry: str, read: Callable[[], Awaitable[bytes]], work: Callable[[bytes], bytes]
-    ) -> bytes:
-        """Takes a place in the queue, reads the request, and has a worker answer it."""
-        if self._in_flight >= self._most_in_flight:
-            message = f"the queue is full, with {self._most_in_flight} requests; try again"
-            raise Refusal(StatusCode.UNAVAILABLE, message)
-        self._in_flight += 1
-        start, held = time.perf_counter(), []
-        try:
-            held.append(await read())
-            loop = asyncio.get_running_loop()
-            reply = await loop.run_in_executor(self._workers, lambda: work(held.pop()))
-        finally:
-            held.clear()  # if the caller has given up, since its task stays in the workers' queue
-            self._in_flight -= 1
-        self.metrics.request_latency[entry].observe((time.perf_counter() - start) * 1e6)
-        return reply
+    def refuse_as_full(self) -> NoReturn:
+        message = f"the queue is full, with {self.queue.most} requests; try again"
+        raise Refusal(StatusCode.UNAVAILABLE, message)
 
     def run(self, model: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
         start = time.perf_counter()
@@ -114,24 +113,14 @@ class Service:
             _define(model.signature, definitions.signature_def[key])
         return CLASSES["ModelSpec"](name=self.name, version={"value": version.number}), definitions
 
-    async def drained(self, seconds: float) -> None:
-        """Waits until nothing is in flight, or for that long."""
-        self.is_closing = True
-        deadline = time.monotonic() + seconds
-        while self._in_flight and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
 
-    def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
-
-
-def _as_refusal(error: Exception) -> Refusal:
+def _code_and_message(error: Exception) -> tuple[StatusCode, str]:
     if isinstance(error, Refusal):
-        return error
+        return error.code, str(error)
     if isinstance(error, InvalidInputError):
-        return Refusal(StatusCode.INVALID_ARGUMENT, str(error))
+        return StatusCode.INVALID_ARGUMENT, str(error)
     log.error("a request failed", exc_info=error)
-    return Refusal(StatusCode.INTERNAL, f"{type(error).__name__}; see the server's log")
+    return StatusCode.INTERNAL, f"{type(error).__name__}; see the server's log"
 
 
 def _require_name(wanted: Wanted) -> None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from ...errors import InvalidInputError
 from ...runtime.model import Model
 from ...runtime.signature import Signature
+from ..garbage import without_collecting
 from ..outputs import replacing
 from ..terminal import row_bar
 from . import format_of
@@ -109,6 +110,7 @@ def score_table(
     with open_table(path, request, encoding) as source:
         schema, done = _schema(signature, source.kept), 0
 
+        @without_collecting()
         def score(chunk: Any) -> pa.RecordBatch | None:
             batch = source.convert(chunk)
             if not batch.rows:
