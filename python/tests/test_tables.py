@@ -132,7 +132,7 @@ def with_delimiter(delimiter):
     ("name", "content", "options"),
     [
         ("in.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig"), []),
-        ("in.csv", CSV.replace("\n", "\r"), []),
+        ("in.csv", CSV.replace("\n", "\r  \r").replace("age", "AGE"), []),
         ("in.csv", f"sep=;\n{with_delimiter(';')};;;;\n\n", []),
         ("in.tsv", f"Users of May\n\n{with_delimiter(chr(9))}", []),
         ("in.csv", CSV.replace(",0,", ", 0.0 ,").replace(",4,", ",+4,").replace("age", "age "), []),
@@ -169,7 +169,7 @@ def test_a_folder_of_parts(run, scorer, tmp_path):
         ("in.csv", CSV.replace("-2", ""), ("row 2 of", "'age' has ''")),
         ("in.csv", CSV.replace("-2", "1e60"), ("row 2 of", "'age' holds 1e+60")),
         ("in.csv", CSV.replace("[99]", "[9 9]"), ("row 3 of", "'ids'", "a list in JSON")),
-        ("in.csv", CSV.replace("age", "Age"), ("no column 'age'; the nearest is 'Age'",)),
+        ("in.csv", CSV.replace("age", "ages"), ("no column 'age'; the nearest is 'ages'",)),
         ("in.csv", CSV.replace("user", "age"), ("several columns named 'age'",)),
         ("in.csv", CSV + "d,[]\n", ("row 4: Expected 5 columns",)),
         ("in.csv", CSV + 'd,[],1,1,"cut', ("row 4 has a quote that is not closed",)),

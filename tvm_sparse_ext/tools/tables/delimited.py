@@ -30,11 +30,21 @@ def _find_header(lines: list[bytes], request: Request) -> tuple[int, str, list[s
     ]
     if not candidates:
         raise InvalidInputError("the table is empty: it has not even a header")
-    return min(candidates, key=lambda x: (len(request.missing(_trimmed(x[2]))), x[0], -len(x[2])))
+    return min(
+        candidates, key=lambda x: (len(request.missing(_names(x[2], request))), x[0], -len(x[2]))
+    )
 
 
-def _trimmed(names: list[str]) -> list[str]:
-    return [name.strip() for name in names]
+def _names(written: list[str], request: Request) -> list[str]:
+    """The header's names without spaces around them, and in the case in which they are wanted."""
+    names = [name.strip() for name in written]
+    absent = {name.casefold(): name for name in request.missing(names)}
+    wanted = {*request.signature.whole_names, *request.keep}
+    return [name if name in wanted else absent.get(name.casefold(), name) for name in names]
+
+
+def _skip_if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 def _blocks(start: bytes, stream: BinaryIO) -> Iterator[bytes]:
@@ -68,7 +78,9 @@ def _batches(blocks: Iterator[bytes], delimiter: str, width: int) -> Iterator[pa
                 pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=len(block + last_row), column_names=names
                 ),
-                pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+                pyarrow.csv.ParseOptions(
+                    delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_if_blank
+                ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
             )
         except pa.ArrowInvalid as error:
@@ -87,7 +99,7 @@ def read_csv(stream: BinaryIO, request: Request) -> Source:
             "the table is not UTF-8 text; if it is UTF-16, add --encoding utf-16"
         )
     place, delimiter, written = _find_header(lines, request)
-    names = _trimmed(written)
+    names = _names(written, request)
     columns = request.columns(names)
     batches = _batches(_blocks(b"".join(lines[place + 1 :]), stream), delimiter, len(names))
     places = {name: names.index(name) for name in [*columns, *request.keep]}
@@ -97,7 +109,7 @@ def read_csv(stream: BinaryIO, request: Request) -> Source:
         rows = rows if may_be_all_empty else _without_empty_rows(rows)
         # A column whose name is padded with spaces has its cells padded too.
         texts = {
-            name: _text(name, rows[place], is_padded=written[place] != name)
+            name: _text(name, rows[place], is_padded=len(written[place]) > len(name))
             for name, place in places.items()
         }
         inputs = {name: _values(name, texts[name], column) for name, column in columns.items()}
