@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from tvm_sparse_ext.runtime.vm import threads
 from tvm_sparse_ext.runtime.vm.tvm_runtime import to_array
 
 needs_cuda = pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device, and no stand-in")
+needs_node = pytest.mark.skipif(not shutil.which("node"), reason="wasm needs Node.js to run")
 CUDA = pytest.param("cuda", marks=needs_cuda)
 TARGETS = ["llvm", CUDA]
 TENSORFLOW_ERRORS = (
@@ -65,7 +67,7 @@ def on_the_vm(executable, mod, device):
 
 def tuned(source, target="llvm", **options):
     model = tse.compile(source, target, **options)
-    assert isinstance(model, NativeModel)
+    assert target == "wasm" or isinstance(model, NativeModel)
     return in_every_way(model) if target == "cuda" else model
 
 

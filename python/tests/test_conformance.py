@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from cases import CASES
 from cases.table import Bad, Fixed
-from harness import BUILDS, assert_agrees, named, needs_cuda, oracle, trace
+from harness import BUILDS, assert_agrees, named, needs_cuda, needs_node, oracle, trace
 
 import tvm_sparse_ext as tse
 from tvm_sparse_ext.frontend.convert import CONVERTERS
@@ -49,11 +49,11 @@ CORE = ("SparseReshape", "SparseFillEmptyRows", "MatrixSetDiag", "SparseToDense"
 
 
 def is_chosen(name, row, shapes, build, target):
-    """Every row runs tuned on llvm and cuda, and those of the core operators in each way on llvm.
+    """Every row runs tuned on each target, and those of the core operators in each way on llvm.
     Builds take the time, so by default the rest runs the rows that share the first row's build."""
     on_llvm = name.startswith(CORE) or (shapes, build) == ("dynamic", "tuned")
     shares_build = row_types(row, shapes) == row_types(CASES[name].rows[0], shapes)
-    return ALL_ROWS or target == "cuda" or (target == "llvm" and on_llvm) or shares_build
+    return ALL_ROWS or target != "llvm" or on_llvm or shares_build
 
 
 CUDA_SHAPES = ("dynamic", "static") if ALL_ROWS else ("dynamic",)
@@ -61,6 +61,7 @@ WAYS = [
     ("dynamic", "stock", "llvm"),
     ("static", "tuned", "llvm"),
     ("dynamic", "tuned", "llvm"),
+    pytest.param("dynamic", "tuned", "wasm", marks=needs_node),
     *(pytest.param(shapes, "tuned", "cuda", marks=needs_cuda) for shapes in CUDA_SHAPES),
 ]
 

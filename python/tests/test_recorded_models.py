@@ -5,7 +5,7 @@ import os
 import cuda_standin
 import numpy as np
 import pytest
-from harness import needs_cuda, tuned
+from harness import needs_cuda, needs_node, tuned
 from recorded_models import VARIABLE, arrays, folders, read, sampler
 
 import tvm_sparse_ext as tse
@@ -23,6 +23,13 @@ def recorded_folders(within=""):
 def test_recorded_answers(folder):
     path, case = read(folder)
     assert_recorded_answers(tse.compile(path, **case["options"]), case)
+
+
+@needs_node
+@pytest.mark.parametrize("folder", recorded_folders())
+def test_recorded_answers_in_wasm(folder):
+    path, case = read(folder)
+    assert_recorded_answers(tse.compile(path, "wasm", **case["options"]), case)
 
 
 @needs_cuda

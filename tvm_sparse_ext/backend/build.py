@@ -1,20 +1,20 @@
 """From a module of operators to an artefact."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import tvm
 from tvm.target import Target
 
-from ..ir.targets import program_target
+from ..errors import UnsupportedOpError
+from ..ir.targets import is_wasm, program_target
 from ..ir.values import constant_array
 from ..limits import DEFAULT_MEMORY_LIMIT
 from ..runtime.artefact import Artefact
 from ..runtime.native import abi
 from ..runtime.signature import Signature
-from . import model_interface, native, pipeline, targets, vm
+from . import model_interface, native, pipeline, targets, vm, wasm
 from .program import NeedsTheVm, Program, write_program
 from .weights import share
 
@@ -51,14 +51,19 @@ def build(
     progress("optimising")
     show("optimized", optimized := pipeline.optimize(target, tables)(mod))
     progress("writing kernels")
-    with suppress(NeedsTheVm):
+    try:
         program, own = lower_to_program(optimized, signature, target, memory_limit, show)
         progress("generating code")
         weights, platform = share(own, earlier), targets.platform_of(target)
-        library, runtime = native.libraries(program, signature, weights, target)
+        library, runtime = (wasm if is_wasm(target) else native).libraries(
+            program, signature, weights, target
+        )
         return Artefact(
             signature, platform, library, weights.arrays, runtime=runtime, uses=weights.uses
         )
+    except NeedsTheVm as reason:
+        if is_wasm(target):
+            raise UnsupportedOpError(f"the model cannot be WebAssembly: {reason}") from None
     lowered = lower_for_vm(optimized, signature, target, memory_limit, show)
     progress("generating code")
     return vm_artefact(lowered, signature, target, earlier)

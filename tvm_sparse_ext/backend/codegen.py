@@ -65,8 +65,11 @@ def finish_host(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     return tvm.IRModule({n: f.without_attr("tirx.is_entry_func") for n, f in mod.functions_items()})
 
 
-def lower_kernels(kernels: Sequence[Kernel], target: Target, is_native: bool) -> tvm.IRModule:
-    """The kernels of a CPU, ready for LLVM."""
+def lower_kernels(
+    kernels: Sequence[Kernel], target: Target, is_native: bool, is_alone: bool = False
+) -> tvm.IRModule:
+    """The kernels of a CPU, ready for LLVM: for TVM's runtime or ours, and for one module with
+    their callers unless they are alone."""
 
     def without_tvm(call: Expr) -> Expr:
         is_count = bool(call.args) and getattr(call.args[0], "value", None) == THREAD_COUNT
@@ -79,7 +82,7 @@ def lower_kernels(kernels: Sequence[Kernel], target: Target, is_native: bool) ->
         if is_native and kernel.counts_threads:
             body = tvm_ffi.structural_map(body, (tvm.ir.Call, without_tvm))
         function = kernel.function.with_body(body)
-        if not is_native:  # where it is in one module with its caller
+        if not is_alone:
             function = kernel_with_body(function, never_inlined(f"kernel.{kernel.name}", body))
         mod[kernel.symbol] = _subroutine(kernel, function)
     return finish_host(_lowered(mod, target), target)
@@ -163,7 +166,8 @@ def _without_debugging(module: Any) -> str:
 
 
 def kernel_code(kernel: Kernel, target: Target) -> bytes:
-    text = _without_debugging(llvm_module(lower_kernels([kernel], target, is_native=True), target))
+    lowered = lower_kernels([kernel], target, is_native=True, is_alone=True)
+    text = _without_debugging(llvm_module(lowered, target))
     # TVM leaves the bodies of parallel loops without symbols, and they are what a profile is about.
     text = _edited(text, "^define private(?=.*@__tvm_parallel_lambda)", "define internal")
     text = _edited(text, "@__tvm_parallel_lambda", f"@kernel.{kernel.name}.parallel")

@@ -8,7 +8,7 @@ from tvm.relax import transform as stock
 from tvm.target import Target
 
 from .. import op, transform
-from ..ir.targets import in_gpu_program
+from ..ir.targets import in_gpu_program, is_wasm
 from ..ir.values import fields
 from ..kernels.dense import arithmetic as dense
 from ..limits import DEFAULT_MEMORY_LIMIT
@@ -90,7 +90,7 @@ def block_rows(target: Target | None = None) -> tvm.transform.Pass:
     """The pass on operators that only a native program gains by."""
 
     def transform(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
-        is_native = runs_programs(Target.current())
+        is_native = runs_programs(Target.current()) or is_wasm()
         return tvm.transform.Sequential([BlockRows()])(mod) if is_native else mod
 
     return _for_target(target, tvm.transform.module_pass(transform, 0, "tvm_sparse.block_rows"))

@@ -9,12 +9,21 @@ import tvm
 from tvm.target import Target, codegen
 
 from ..errors import Error
-from ..ir.targets import target_architecture, target_triple
+from ..ir.targets import is_wasm, target_architecture, target_triple
 from ..runtime import cuda_driver, host
 from ..runtime.host import Platform
 from ..runtime.vm.tvm_runtime import tvm_version
 
 OLDEST_GPU = "sm_75"
+# What browsers have had since 2023. Relaxed SIMD would add FMA, but Safari and Node 20 lack it.
+_WASM_FEATURES = "simd128", "bulk-memory", "nontrapping-fptoint", "sign-ext", "mutable-globals"
+WASM = {
+    "kind": "llvm",
+    "mtriple": "wasm32-unknown-unknown",
+    "mcpu": "mvp",
+    "vector-width": 128,
+    "mattr": [f"+{name}" for name in _WASM_FEATURES],
+}
 
 
 def host_target() -> Target:
@@ -29,7 +38,9 @@ def host_target() -> Target:
 def resolve(target: Any) -> Target:
     if isinstance(target, str) and target == "llvm":
         return host_target()
-    if isinstance(target, str) and target == "cuda":
+    if isinstance(target, str) and target == "wasm":
+        target = WASM
+    elif isinstance(target, str) and target == "cuda":
         target = {"kind": "cuda", "arch": _local_architecture()}
     elif isinstance(target, str) and re.fullmatch(r"sm_\d+\w?", target):
         target = {"kind": "cuda", "arch": target}
@@ -39,7 +50,7 @@ def resolve(target: Any) -> Target:
         reason = str(error).strip().splitlines()[0]
         raise Error(f"{target!r} is not a TVM target: {reason}") from None
     if resolved.kind.name not in ("llvm", "cuda"):
-        raise Error(f"the target must be llvm or cuda, not {resolved.kind.name}")
+        raise Error(f"the target must be llvm, cuda or wasm, not {resolved.kind.name}")
     if resolved.kind.name == "cuda" and resolved.host is None:
         return resolved.with_host(Target("llvm"))  # host code only launches, so any CPU will do
     return resolved
@@ -63,7 +74,7 @@ def runs_programs(target: Target) -> bool:
 
 def has_runtime(target: Target) -> bool:
     """Whether the runtime library can be built, and so an artefact needs nothing of TVM."""
-    return runs_programs(target.host or target) and _system(target) == "linux"
+    return is_wasm(target) or (runs_programs(target.host or target) and _system(target) == "linux")
 
 
 def platform_of(target: Target) -> Platform:

@@ -32,3 +32,7 @@ def program_target(target: tvm.target.Target) -> tvm.target.Target:
 def in_gpu_program() -> bool:
     """Whether the current target is a GPU's `program_target`."""
     return on_gpu() and _PROGRAM in tvm.target.Target.current().keys
+
+
+def is_wasm(target: tvm.target.Target | None = None) -> bool:
+    return target_architecture(target) == "wasm32"

@@ -25,6 +25,7 @@ from .signature import Signature, numpy_dtype
 FORMAT = "tvm-sparse-ext"
 FORMAT_VERSION = 2
 MANIFEST, C_HEADER, C_LIBRARY = "manifest.json", "tvm_sparse.h", "libtvm_sparse.so"
+LOADER, LOADER_TYPES = "tvm-sparse.mjs", "tvm-sparse.d.mts"
 
 ALIGNMENT = 64  # so that an embedding row touches no more cache lines than it must
 READ_BYTES = 1 << 28
@@ -32,8 +33,12 @@ READ_BYTES = 1 << 28
 
 _FORMAT_1_CHECKED_BYTES = 1 << 20
 _CODE = {"library": "so", "runtime": "so", "kernels": "bin"}
-_DATA_FILE = re.compile(r"(library|runtime|kernels|weights)-[0-9a-f]{16}\.(so|bin)")
-_NO_CONTENT = re.compile(r"\.saving-[0-9a-f]{16}|lost\+found|tvm_sparse\.h|libtvm_sparse\.so")
+_DATA_FILE = re.compile(r"(library|runtime|kernels|weights)-[0-9a-f]{16}\.(so|bin|wasm)")
+#: Files for a user's program, which the manifest does not list.
+_COMPANIONS = C_HEADER, C_LIBRARY, LOADER, LOADER_TYPES
+_NO_CONTENT = re.compile(
+    "|".join([r"\.saving-[0-9a-f]{16}", *map(re.escape, ["lost+found", *_COMPANIONS])])
+)
 
 
 @dataclass(frozen=True)
@@ -98,9 +103,8 @@ def save(artefact: Artefact, folder: Path) -> None:
         (staging / MANIFEST).replace(folder / MANIFEST)
         for match in _DATA_FILE.finditer(earlier):
             (folder / match[0]).unlink(missing_ok=True)
-        # These are for building C programs, and no loader reads them.
-        for name in (C_HEADER, C_LIBRARY):
-            if artefact.runtime:
+        for name in _COMPANIONS:
+            if (staging / name).exists():
                 (staging / name).replace(folder / name)
             else:
                 (folder / name).unlink(missing_ok=True)
@@ -159,10 +163,18 @@ def _write_files(artefact: Artefact, folder: Path) -> list[str]:
         "others": others,
     }
     _write(folder / MANIFEST, [json.dumps(manifest, indent=1).encode()])
-    if artefact.runtime:
-        _write(folder / C_HEADER, [(Path(__file__).parent / "native" / C_HEADER).read_bytes()])
-        _write(folder / C_LIBRARY, [artefact.runtime])
+    for name, content in _companions(artefact).items():
+        _write(folder / name, [content])
     return [entry["file"] for entry in (weights, *code_files.values())]
+
+
+def _companions(artefact: Artefact) -> dict[str, bytes]:
+    here = Path(__file__).parent
+    if artefact.platform.is_wasm:
+        return {name: (here / "wasm" / name).read_bytes() for name in (LOADER, LOADER_TYPES)}
+    if artefact.runtime:
+        return {C_HEADER: (here / "native" / C_HEADER).read_bytes(), C_LIBRARY: artefact.runtime}
+    return {}
 
 
 def _entries(
@@ -173,7 +185,8 @@ def _entries(
     for kind, suffix in _CODE.items():
         if code := getattr(artefact, kind):
             if code not in code_files:
-                code_files[code] = _write(folder / f"{kind}-{_token()}.{suffix}", [code])
+                name = f"{kind}-{_token()}.{'wasm' if artefact.platform.is_wasm else suffix}"
+                code_files[code] = _write(folder / name, [code])
             entries[kind] = code_files[code]
     return entries | {
         "platform": asdict(artefact.platform),

@@ -45,6 +45,10 @@ class Platform:
     #: As `sys.platform` names it. Format 1 does not say.
     system: str | None = None
 
+    @property
+    def is_wasm(self) -> bool:
+        return self.architecture == "wasm32"
+
 
 def core_count() -> int:
     """The cores that affinity leaves to this process."""

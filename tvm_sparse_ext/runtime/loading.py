@@ -29,6 +29,10 @@ def check_options(threads: int | None, device: int, device_kind: str) -> None:
 
 def _class_of(artefact: Artefact) -> type[Model]:
     is_for_gpu = artefact.platform.device == "cuda"
+    if artefact.platform.is_wasm:
+        from .wasm.model import WasmModel
+
+        return WasmModel
     if artefact.runtime:
         return GpuModel if is_for_gpu else NativeModel
     try:

@@ -168,7 +168,7 @@ def _power_of_two_below(count: Expr) -> Expr:
     return const(1) << bit_length(count) - 1
 
 
-def _driver_function(inner: BlockSteps, share: str) -> Function:
+def _driver_function(inner: BlockSteps, share: str, is_serial: bool) -> Function:
     """Shares out the rows. The blocks differ with their number, and the results do not."""
     c = Code()
     parameters = list(map(symbol, ("passed", "weights", "rows", "cycles", "row_bytes")))
@@ -177,6 +177,10 @@ def _driver_function(inner: BlockSteps, share: str) -> Function:
     whole_tiles = c.let(maximum(fitting // _TILE_ROWS, 1) * _TILE_ROWS)
     height = c.let(select(fitting * 2 < _TILE_ROWS, fitting, whole_tiles))
     height = c.let(select(equal(row_bytes, 0), maximum(rows, 1), height))
+    name = f"{inner.name}.driver"
+    if is_serial:
+        c.pass_on_error(c.invoke(share, passed, weights, 0, rows, height, result="int32"))
+        return Function(name, parameters, c.finish(), c)
     work = c.let(minimum(rows, _MOST_CYCLES) * clamp(cycles, 0, _MOST_CYCLES))
     wanted = maximum(maximum(rows // _LEAST_ROWS, work // _AMPLE_CYCLES), 2)
     most = minimum(minimum(work // _LEAST_CYCLES, rows), CHUNKS)
@@ -192,7 +196,7 @@ def _driver_function(inner: BlockSteps, share: str) -> Function:
     # A worker cannot raise. Going through all the rows again also finds the first that fails.
     with c.if_(any_of(shares < 2, c.is_set(has_failed[0]))):
         c.pass_on_error(c.invoke(share, passed, weights, 0, rows, height, result="int32"))
-    return Function(f"{inner.name}.driver", parameters, c.finish(), c)
+    return Function(name, parameters, c.finish(), c)
 
 
 def call_in_blocks(
@@ -205,7 +209,7 @@ def call_in_blocks(
 ) -> None:
     """Adds the step that runs `block`. `costs` is the rows, and the cycles and bytes of one."""
     share = _share_function(inner, block, architecture)
-    driver = _driver_function(inner, share.name)
+    driver = _driver_function(inner, share.name, steps.is_serial)
     steps.functions.update({**inner.functions, share.name: share, driver.name: driver})
     table = At(steps.c, Word, steps.frame.reserve(len(passed)))
     for place, value in enumerate(passed):

@@ -38,7 +38,7 @@ _STEPS_PER_PART = 24  # LLVM takes more than linear time on one function
 class Steps:
     """Writes steps into parts, functions that it starts as they fill up."""
 
-    #: Whether the steps run on a thread of the pool, so that their kernels must start no others.
+    #: Whether kernels must start no threads: the steps run on one of the pool, or there is no pool.
     is_serial = False
     holds_tensors_in_frame = True
 

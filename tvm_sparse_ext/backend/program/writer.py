@@ -27,7 +27,7 @@ from ...ir.scalars import (
     substitute,
     symbols_in,
 )
-from ...ir.targets import target_architecture
+from ...ir.targets import is_wasm, target_architecture
 from ...ir.values import attributes_of, is_constant, known_shape, shape_of
 from ...kernels.language.float_mode import flushing
 from ...kernels.language.memory import byte_count
@@ -92,6 +92,7 @@ def write_program(
     name = f"tse.{function_name}"
     shared = _Shared(mod, weight_count, target_architecture(target))
     writer = _Writer(shared, (GpuSteps if "gpu" in target.keys else Steps)(name, memory_limit))
+    writer.steps.is_serial = is_wasm(target)
     function, steps = mod[function_name], writer.steps
     with steps.sequence():
         scope: Scope = {}

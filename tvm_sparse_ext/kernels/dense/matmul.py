@@ -49,7 +49,7 @@ class VectorUnit:
             return cls(512, 32)
         if "avx" in features:
             return cls(256, 16)
-        return cls(128, 16 if "sse2" in features else 32)
+        return cls(128, 16 if features & {"sse2", "simd128"} else 32)
 
     def lanes(self, dtype: str) -> int:
         return self.bits // tvm.DataType(dtype).bits

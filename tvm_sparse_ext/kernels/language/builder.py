@@ -34,7 +34,7 @@ from .messages import Piece, Requirement, split_message
 ALLOCATE, FREE = "TVMBackendAllocWorkspace", "TVMBackendFreeWorkspace"
 _HOST = const(1, "int32"), const(0, "int32")
 _Workspace = tuple[Expr, Sequence[Expr]]
-_RAISE = "TVMFFIErrorSetRaisedFromCStrParts"
+RAISE = "TVMFFIErrorSetRaisedFromCStrParts"
 _LONGEST_NUMBER = 21  # with its sign and its NUL
 _STACK_BYTES = 1024
 _PROBED_BYTES = 1 << 26
@@ -230,7 +230,7 @@ class Builder:
             if slots:
                 self._format_numbers(parts, slots, used.get())
             kind, count = tvm.ir.StringImm(InvalidInputError.__name__), used.get().astype("int32")
-            self.run(tirx.call_extern("void", _RAISE, kind, parts.data, count))
+            self.run(tirx.call_extern("void", RAISE, kind, parts.data, count))
             self.throw()
 
     def throw(self) -> None:
