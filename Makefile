@@ -37,6 +37,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench_inputs.py
 	$(BIN)/python scripts/bench_tables.py
 	$(BIN)/python scripts/bench_server.py
+	$(BIN)/python scripts/bench_wasm.py
 	$(BIN)/python scripts/bench_models.py sequences --no-peers
 	$(BIN)/python scripts/bench_models.py sparse --no-peers
 	$(BIN)/python scripts/bench_models.py zoo --chart docs/speedup.svg
@@ -57,6 +58,9 @@ peers:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -r scripts/requirements-peers.txt
 	.venv-peers/bin/pip uninstall -y openvino-telemetry
+	$(PYTHON) -m venv .venv-tfjs
+	.venv-tfjs/bin/pip install tensorflowjs==4.22.0
+	npm install --prefix .venv-tfjs @tensorflow/tfjs@4.22.0 @tensorflow/tfjs-backend-wasm@4.22.0
 
 .venv-oldest/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest

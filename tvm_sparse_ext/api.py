@@ -40,8 +40,8 @@ def compile(
 ) -> Model:
     """Compiles a TensorFlow model, a TFLite model or an IRModule with the tuned pipeline.
 
-    `"llvm"` is this machine's CPU with its vector instructions, and `"cuda"` its GPU. A GPU
-    architecture such as `"sm_90"`, or a full TVM target, cross-compiles.
+    `"llvm"` is this machine's CPU with its vector instructions, `"cuda"` its GPU, and `"wasm"`
+    browsers and Node. A GPU architecture such as `"sm_90"`, or a full TVM target, cross-compiles.
     `signature` may be a list, or `"all"`. The model then calls the first, which for `"all"` is the
     default, and `model.signatures` has each.
     `tables` of `"float16"` or `"int8"` stores embedding tables so, which loses precision.

@@ -160,23 +160,28 @@ def _edited(text: str, pattern: str, replacement: str) -> str:
     return found.sub(lambda match: match[0] if match[1] is None else replacement, text)
 
 
-def _without_debugging(module: Any) -> str:
-    """The module's LLVM IR. TVM's debugging information only slows the code generator."""
-    return _edited(module.inspect_source("ll"), r",? !dbg !\d+|^ *#dbg_.*\n", "")
+def llvm_text(mod: tvm.IRModule, target: Target) -> str:
+    """Lowered functions as optimised LLVM IR. TVM's debugging information would only slow the code
+    generator."""
+    return _edited(llvm_module(mod, target).inspect_source("ll"), r",? !dbg !\d+|^ *#dbg_.*\n", "")
+
+
+def text_code(text: str) -> bytes:
+    return object_code(_parsed(text))
 
 
 def kernel_code(kernel: Kernel, target: Target) -> bytes:
     lowered = lower_kernels([kernel], target, is_native=True, is_alone=True)
-    text = _without_debugging(llvm_module(lowered, target))
+    text = llvm_text(lowered, target)
     # TVM leaves the bodies of parallel loops without symbols, and they are what a profile is about.
     text = _edited(text, "^define private(?=.*@__tvm_parallel_lambda)", "define internal")
     text = _edited(text, "@__tvm_parallel_lambda", f"@kernel.{kernel.name}.parallel")
-    return object_code(_parsed(text))
+    return text_code(text)
 
 
 def module_code(mod: tvm.IRModule, target: Target, more: str = "") -> bytes:
     """Of lowered functions, and of `more` LLVM IR."""
-    return object_code(_parsed(f"{_without_debugging(llvm_module(mod, target))}\n{more}"))
+    return text_code(f"{llvm_text(mod, target)}\n{more}")
 
 
 def routine_code(mod: tvm.IRModule, target: Target) -> bytes:
@@ -200,4 +205,4 @@ def escaped(data: bytes) -> str:
 
 
 def llvm_code(text: str, target: Target) -> bytes:
-    return object_code(_parsed(_preamble(str(target)) + text))
+    return text_code(_preamble(str(target)) + text)

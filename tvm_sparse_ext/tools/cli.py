@@ -80,7 +80,11 @@ _COUNT, _PORT = _between(1, 2**31 - 1), _between(0, 65535)
 
 
 def _add_compiler_options(add: Any) -> None:
-    add("--target", default="llvm", help="llvm, cuda, a GPU such as sm_90, or a full TVM target")
+    add(
+        "--target",
+        default="llvm",
+        help="llvm, cuda, wasm, a GPU such as sm_90, or a full TVM target",
+    )
     add(
         "--extension",
         action="append",

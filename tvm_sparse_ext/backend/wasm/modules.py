@@ -1,6 +1,7 @@
 """The two modules of a wasm artefact: the model's own, and one that computes checksums."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from ...errors import Error, UnsupportedOpError
-from ...ir.scalars import Expr, dtype_of
+from ...ir.scalars import Expr
 from ...kernels.language.builder import ALLOCATE, FREE, RAISE
 from ...limits import WASM_MEMORY
 from ...runtime import artefact
@@ -21,7 +22,7 @@ from ..program import Program
 from ..program.steps import GROW
 from ..services.checksum import xxh64
 from ..weights import Weights
-from .objects import link
+from .objects import imports_of, link
 
 VERSION = 1
 """Of a module's description and imports, which are part of the artefact's format."""
@@ -67,7 +68,16 @@ _SERVICES = {
 }
 _LLVM = "\n".join(f"define {x.replace('NAME', f'wasm.{name}')}" for name, x in _SERVICES.items())
 
-_COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
+_MATHS = """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp expm1 fmod log log10 log1p
+    log2 pow sin sinh tan tanh""".split()
+_IN_THE_LOADER = {
+    *("__linear_memory", "__stack_pointer", "__memory_base", "__truncdfhf2"),
+    *("grow", "takeScratch", "freeScratch", "raise"),
+    *(name + suffix for name in _MATHS for suffix in ("", "f")),
+}
+_HALF_COMPARISON = re.compile(
+    r"^ *(%\S+) = fcmp ([a-z ]+) <(\d+) x half> (<.*?>|[^,<]+), (.+)$", re.MULTILINE
+)
 
 
 def _calling_services(call: Expr) -> Expr:
@@ -77,19 +87,23 @@ def _calling_services(call: Expr) -> Expr:
     return tvm.ir.Call(call.op, [tvm.ir.StringImm(f"wasm.{name}"), *call.args[1:]], ret_ty=call.ty)
 
 
-def _in_float32(comparison: Expr) -> Expr:
-    """LLVM never finishes on a comparison of vectors of float16, and undoes a mere cast."""
-    if not (dtype := dtype_of(comparison.a)).startswith("float16"):
-        return comparison
-    wide = dtype.replace("16", "32", 1)
-    return type(comparison)(comparison.a.astype(wide) * 2, comparison.b.astype(wide) * 2)
+def _in_float32(comparison: re.Match[str]) -> str:
+    """LLVM never finishes on a comparison of vectors of float16, and undoes a mere cast. This comes
+    after its optimiser, which makes such comparisons of others."""
+    result, test, lanes, *operands = comparison.groups()
+    name, narrow, wide = f"%wide{comparison.start()}", f"<{lanes} x half>", f"<{lanes} x float>"
+    lines = []
+    for side, operand in zip("ab", operands, strict=True):
+        lines.append(f"{name}{side} = fpext {narrow} {operand} to {wide}")
+        lines.append(f"{name}{side}2 = fadd {wide} {name}{side}, {name}{side}")
+    return "\n".join([*lines, f"{result} = fcmp {test} {wide} {name}a2, {name}b2"])
 
 
 def _object(program: Program, target: Target) -> bytes:
     """All in one, since there is no linker."""
     mod = codegen.lower_kernels(program.kernels, target, is_native=True)
     mod.update(codegen.lower_routines(program.module, target))
-    rewrites = [(tvm.ir.Call, _calling_services), *((kind, _in_float32) for kind in _COMPARISONS)]
+    rewrites = (tvm.ir.Call, _calling_services)
     functions = {
         name.name_hint: function.with_body(tvm_ffi.structural_map(function.body, rewrites))
         for name, function in mod.functions_items()
@@ -98,7 +112,8 @@ def _object(program: Program, target: Target) -> bytes:
     functions[program.name] = main.with_body(
         tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_LLVM), main.body)
     )
-    return codegen.module_code(tvm.IRModule(dict(sorted(functions.items()))), target)
+    text = codegen.llvm_text(tvm.IRModule(dict(sorted(functions.items()))), target)
+    return codegen.text_code(_HALF_COMPARISON.sub(_in_float32, text))
 
 
 def _description(program: Program, signature: Signature, weights: Weights) -> Mapping[str, Any]:
@@ -137,5 +152,7 @@ def libraries(
     parts = [tvm.ir.save_json(program.module), *(kernel.digest for kernel in program.kernels)]
     code = cache.cached([str(target), *parts], lambda: _object(program, target))
     cache.trim()
+    if lacking := sorted(set(imports_of(code)) - _IN_THE_LOADER):
+        raise UnsupportedOpError(f"the model's kernels call {', '.join(lacking)}, which wasm lacks")
     runtime = cache.cached([str(target), "checksum"], lambda: _checksum_module(target))
     return link(code, {"main": program.name}, description), runtime

@@ -12,9 +12,10 @@ from typing import Any
 from ...errors import Error
 from ...runtime.artefact import ALIGNMENT
 
-_CUSTOM, _EXPORT, _DATA, _DATA_COUNT = 0, 7, 11, 12
+_CUSTOM, _IMPORT, _EXPORT, _DATA, _DATA_COUNT = 0, 2, 7, 11, 12
 _SYMBOL_TABLE = 8
 _FUNCTION, _DATA_SYMBOL, _SECTION_SYMBOL = 0, 1, 3
+_TABLE = 1  # among imports
 _UNDEFINED, _HAS_NAME = 0x10, 0x40
 #: The relocations that `__memory_base` makes needless: of functions, types and globals, and of
 #: addresses that are relative to it.
@@ -101,6 +102,17 @@ def _data(section: bytes, relocations: _Reader | None) -> tuple[bytes, list[int]
     if set(places.values()) - {_ADDRESS_IN_DATA}:
         raise Error("cannot link the model for wasm: its data holds the address of a function")
     return bytes(memory), pointers
+
+
+def imports_of(code: bytes) -> list[str]:
+    """The names of what an object needs: functions, a table, its memory and globals."""
+    section, names = _Reader(dict(_Reader(code[8:]).sections())[_IMPORT]), []
+    for _ in range(section.number()):
+        _module, name, kind = section.sized(), section.sized(), section.number()
+        for _ in range({_FUNCTION: 1, _TABLE: 3}.get(kind, 2)):  # its type
+            section.number()
+        names.append(name.decode())
+    return names
 
 
 def link(code: bytes, exports: Mapping[str, str], description: Mapping[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
 """Turns one flat input into the typed, contiguous arrays that a model takes."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -122,16 +123,28 @@ def _convert(spec: TensorSpec, array: np.ndarray, original: Any) -> np.ndarray:
             else:
                 lost = (converted != array) | (converted.astype(array.dtype) != array)
     except (OverflowError, ValueError):
-        raise InvalidInputError(
-            f"input {spec.name!r} holds a value that is not {spec.dtype}"
-        ) from None
+        lost = np.vectorize(functools.partial(_overflows, spec.dtype), [bool])(array)
     if np.any(lost):
         raise InvalidInputError(
-            f"input {spec.name!r} holds {array[lost].flat[0]}, which does not fit {spec.dtype}"
+            f"input {spec.name!r} holds {_shown(array[lost].flat[0])}, which does not fit "
+            f"{spec.dtype}"
         )
     if not is_float:
         _require_exact(spec, array)
     return converted
+
+
+def _shown(number: Any) -> str:
+    is_huge = isinstance(number, int) and number.bit_length() > 256  # Python may refuse to write it
+    return f"an integer of {number.bit_length()} bits" if is_huge else str(number)
+
+
+def _overflows(dtype: str, number: Any) -> bool:
+    try:
+        np.array(number, object).astype(dtype)
+    except (OverflowError, ValueError):
+        return True
+    return False
 
 
 def _require_exact(spec: TensorSpec, array: np.ndarray) -> None:

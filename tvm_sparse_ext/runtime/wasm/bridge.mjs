@@ -46,7 +46,7 @@ function send(header, arrays = []) {
   const parts = arrays.map((x) => new Uint8Array(x.buffer, x.byteOffset, x.byteLength));
   const line = `${JSON.stringify([header, parts.map((x) => x.length)])}\n`;
   const message = Buffer.concat([Buffer.from(line), ...parts]);
-  for (let sent = 0; sent < message.length; ) sent += writeSync(1, message, sent);
+  for (let sent = 0; sent < message.length;) sent += writeSync(1, message, sent);
 }
 
 function inputOf(dtype, shape, parts) {
@@ -67,7 +67,7 @@ function partsOf({ data }) {
 function durations(call, seconds) {
   const found = [];
   const deadline = performance.now() + 1000 * seconds;
-  for (let count = 1; found.length < 3 || performance.now() < deadline; ) {
+  for (let count = 1; found.length < 3 || performance.now() < deadline;) {
     const start = performance.now();
     for (let i = 0; i < count; i++) call();
     const elapsed = performance.now() - start;
@@ -83,7 +83,10 @@ function answer(model, { inputs, parts, seconds }) {
   const outputs = model.run(given);
   const names = model.signature.outputs.map(({ name }) => name);
   const shapes = Object.fromEntries(names.map((name) => [name, outputs[name].shape]));
-  send({ shapes }, names.flatMap((name) => partsOf(outputs[name])));
+  send(
+    { shapes },
+    names.flatMap((name) => partsOf(outputs[name])),
+  );
 }
 
 const report = (error) => send({ error: error.name, message: error.message });

@@ -30,7 +30,10 @@ const aligned = (size) => Math.ceil(size / 64) * 64;
  */
 class Heap {
   constructor() {
-    this.memory = new WebAssembly.Memory({ initial: STACK_BYTES / PAGE, maximum: MOST_BYTES / PAGE });
+    this.memory = new WebAssembly.Memory({
+      initial: STACK_BYTES / PAGE,
+      maximum: MOST_BYTES / PAGE,
+    });
     this.stack = new WebAssembly.Global({ value: "i32", mutable: true }, STACK_BYTES);
     this.top = this.firstSlot = STACK_BYTES;
     this.abandoned = 0;
@@ -162,11 +165,14 @@ function halfValue(bits, fraction) {
 
 function quoted(name) {
   const text = JSON.stringify(name).slice(1, -1).replaceAll('\\"', '"');
-  return text.includes("'") && !text.includes('"') ? `"${text}"` : `'${text.replaceAll("'", "\\'")}'`;
+  return text.includes("'") && !text.includes('"')
+    ? `"${text}"`
+    : `'${text.replaceAll("'", "\\'")}'`;
 }
 
 const listed = (names) => names.map(quoted).join(", ");
-const named = (names) => (names.length > 1 ? `inputs ${listed(names)} are` : `input ${listed(names)} is`);
+const named = (names) =>
+  names.length > 1 ? `inputs ${listed(names)} are` : `input ${listed(names)} is`;
 const described = ({ dtype, shape }) => `${dtype}[${shape.map((size) => size ?? "?").join(", ")}]`;
 const SPELLED = { NaN: "nan", Infinity: "inf", "-Infinity": "-inf" };
 
@@ -245,7 +251,8 @@ function writeLongs(input, heap, items, at) {
       words[2 * (at + i) + 1] = 0;
       continue;
     }
-    if (!Number.isInteger(value) || value < least || Math.abs(value) >= 2 ** 64) refuseValue(input, value);
+    if (!Number.isInteger(value) || value < least || Math.abs(value) >= 2 ** 64)
+      refuseValue(input, value);
     requireExact(input, items, value);
     heap.setWord(8 * (at + i), value);
   }
@@ -270,11 +277,15 @@ function writeText(input, heap, text) {
     const address = roomForText(input, heap, text.length);
     const { bytes } = heap;
     let i = 0;
-    for (; i < text.length && text.charCodeAt(i) < 128; i++) bytes[address + i] = text.charCodeAt(i);
+    for (; i < text.length && text.charCodeAt(i) < 128; i++)
+      bytes[address + i] = text.charCodeAt(i);
     if (i === text.length) return i;
   }
   const address = roomForText(input, heap, 3 * text.length);
-  const { written } = ENCODER.encodeInto(text, heap.bytes.subarray(address, address + 3 * text.length));
+  const { written } = ENCODER.encodeInto(
+    text,
+    heap.bytes.subarray(address, address + 3 * text.length),
+  );
   if (written > text.length && /\p{Surrogate}/u.test(text)) {
     refuse(input, "must hold str or bytes, but has half of a surrogate pair");
   }
@@ -398,7 +409,8 @@ class Input {
 
   /** Makes it the items of these rows, end to end. */
   readJoined(rows, count) {
-    if (this.shape.length !== 1) return this.read(rows.flatMap((row) => [...row]));
+    const isPlain = this.shape.length === 1 && !this.isRow(rows[0]?.[0]);
+    if (!isPlain) return this.read(rows.flatMap((row) => [...row]));
     let at = this.begin([count]);
     for (const row of rows) {
       this.write(row, at);
@@ -463,7 +475,7 @@ class Whole {
       for (let i = 0; i < list.length; i++) {
         place[axis] = i;
         if (axis + 1 < rank) visit(list[i], axis + 1);
-        else for (let k = 0; k < rank; k++, at += 2) (words[at] = place[k]), (words[at + 1] = 0);
+        else for (let k = 0; k < rank; k++, at += 2) ((words[at] = place[k]), (words[at + 1] = 0));
       }
     };
     visit(levels[0][0], 0);
@@ -484,21 +496,37 @@ function readersFor(keys, signature, inputs) {
     if (which.length) throw new InvalidInputError(`${named(which)} ${problem}`);
   };
   if (given.size < names.length) {
-    fail(names.filter((x, i) => names.indexOf(x) < i).map(bare), "given twice, with and without ':0'");
+    fail(
+      names.filter((x, i) => names.indexOf(x) < i).map(bare),
+      "given twice, with and without ':0'",
+    );
   }
   // A composite's name may be a flat name too: that of its own first part, or of another's.
   const isComplete = ({ parts }) => parts.every((x) => given.has(x) || unused.includes(x));
   const isPart = (name) => composites.some((x) => x.parts.includes(name) && isComplete(x));
-  const wholes = new Map(composites.filter((x) => given.has(x.name) && !isPart(x.name)).map((x) => [x.name, x]));
+  const wholes = new Map(
+    composites.filter((x) => given.has(x.name) && !isPart(x.name)).map((x) => [x.name, x]),
+  );
   const parts = new Set([...wholes.values()].flatMap((x) => x.parts));
   const alone = names.filter((x) => !wholes.has(x));
   fail(alone.filter((x) => parts.has(x)).sort(), "given both alone and as part of a whole tensor");
   const takes = `; the model takes ${listed(flat)}`;
-  fail(alone.filter((x) => !flat.includes(x) && !unused.includes(x)), `unknown${takes}`);
-  fail([...inputs.keys()].filter((x) => !parts.has(x) && !alone.includes(x)), `missing${takes}`);
+  fail(
+    alone.filter((x) => !flat.includes(x) && !unused.includes(x)),
+    `unknown${takes}`,
+  );
+  fail(
+    [...inputs.keys()].filter((x) => !parts.has(x) && !alone.includes(x)),
+    `missing${takes}`,
+  );
   return names.map((name) => {
     const whole = wholes.get(name);
-    return whole ? new Whole(whole, whole.parts.map((part) => inputs.get(part))) : inputs.get(name);
+    return whole
+      ? new Whole(
+          whole,
+          whole.parts.map((part) => inputs.get(part)),
+        )
+      : inputs.get(name);
   });
 }
 
@@ -541,12 +569,32 @@ function readOutput(heap, { type, rank, place, squeezed, shapedLike }) {
 
 // ---- Running
 
-// What kernels take from C's library, in float32 too. C's `pow` differs in two cases.
+/** By a series near 0, where that has no cancellation. */
+function erf(x) {
+  if (!(Math.abs(x) < 1.5)) return Math.sign(x) * (1 - erfc(Math.abs(x)));
+  let sum = 1;
+  for (let n = 40; n > 0; n--) sum = 1 + (sum * 2 * x * x) / (2 * n + 1);
+  return (2 / Math.sqrt(Math.PI)) * x * Math.exp(-x * x) * sum;
+}
+
+/** By a continued fraction in the tail. */
+function erfc(x) {
+  if (x < 1.5) return 1 - erf(x);
+  let fraction = x;
+  for (let n = 150; n > 0; n--) fraction = x + n / 2 / fraction;
+  return Math.exp(-x * x) / Math.sqrt(Math.PI) / fraction;
+}
+
+// What kernels take from C's library beside what `Math` has. C's `pow` differs in two cases.
 const MATH = {
+  erf,
+  erfc,
   fmod: (a, b) => a % b,
   pow: (a, b) => (a === 1 || (a === -1 && Math.abs(b) === Infinity) ? 1 : a ** b),
+  __truncdfhf2: (x) => halfBits(Math.abs(x) >= TYPES.float16.most ? x * Infinity : x, 10),
 };
 
+/** A name with `f` after it is the same function in float32. */
 function mathFunction(name) {
   return [name, name.slice(0, -1)].map((x) => MATH[x] ?? Math[x]).find(Boolean);
 }
@@ -557,7 +605,12 @@ async function instantiate(heap, module, services = {}) {
   const base = takeOrRefuse(heap, data.byteLength);
   heap.bytes.set(new Uint8Array(data), base);
   for (const offset of descriptionOf(module).pointers) heap.words[(base + offset) >> 2] += base;
-  const env = { __linear_memory: heap.memory, __stack_pointer: heap.stack, __memory_base: base, ...services };
+  const env = {
+    __linear_memory: heap.memory,
+    __stack_pointer: heap.stack,
+    __memory_base: base,
+    ...services,
+  };
   for (const { name } of WebAssembly.Module.imports(module)) env[name] ??= mathFunction(name);
   return (await WebAssembly.instantiate(module, { env })).exports;
 }
@@ -566,14 +619,17 @@ function descriptionOf(module) {
   const [text] = WebAssembly.Module.customSections(module, "tse.description");
   const description = JSON.parse(LENIENT.decode(text));
   if (description.version !== MODULE_VERSION) {
-    throw new InvalidModelError("the model is from another release; use the tvm-sparse.mjs that came with it");
+    throw new InvalidModelError(
+      "the model is from another release; use the tvm-sparse.mjs that came with it",
+    );
   }
   return description;
 }
 
 function takeOrRefuse(heap, size) {
   const address = heap.take(size);
-  if (!address) throw new InvalidModelError(`the model is too large: there is no memory for ${size} bytes`);
+  if (!address)
+    throw new InvalidModelError(`the model is too large: there is no memory for ${size} bytes`);
   return address;
 }
 
@@ -620,12 +676,18 @@ class Model {
     const slots = takeOrRefuse(heap, slotBytes + 8 * frame_words);
     const frame = slots + slotBytes;
     heap.slotTables.push([slots, frame]);
-    const placeOf = (places, { dtype }) => frame + 8 * places.splice(0, dtype === "string" ? 2 : 1)[0];
-    const [squeezed, shapedLike] = [signature.squeezed, signature.shaped_like].map((x) => new Map(Object.entries(x)));
+    const placeOf = (places, { dtype }) =>
+      frame + 8 * places.splice(0, dtype === "string" ? 2 : 1)[0];
+    const [squeezed, shapedLike] = [signature.squeezed, signature.shaped_like].map(
+      (x) => new Map(Object.entries(x)),
+    );
     used.forEach((spec, i) => {
       const hasAnyRank = [...shapedLike.values()].includes(spec.name);
       const slot = slots + 2 * SLOT_BYTES * i;
-      this.#inputs.set(spec.name, new Input(spec, heap, placeOf(input_places, spec), slot, hasAnyRank));
+      this.#inputs.set(
+        spec.name,
+        new Input(spec, heap, placeOf(input_places, spec), slot, hasAnyRank),
+      );
     });
     this.#outputs = signature.outputs.map((spec) => ({
       name: spec.name,
@@ -641,7 +703,9 @@ class Model {
   run(inputs) {
     const heap = this.#heap;
     if (inputs === null || typeof inputs !== "object" || isList(inputs)) {
-      throw new InvalidInputError(`inputs go by name, in a mapping, not a ${isList(inputs) ? "list" : typeof inputs}`);
+      throw new InvalidInputError(
+        `inputs go by name, in a mapping, not a ${isList(inputs) ? "list" : typeof inputs}`,
+      );
     }
     if (2 * heap.abandoned > heap.top - heap.firstSlot) heap.emptySlots();
     const wasEmpty = heap.top === heap.firstSlot;
@@ -689,7 +753,9 @@ class Model {
       }
     }
     if (isFine) return;
-    throw new (this.#message.includes(ON_CONSTANTS) ? InvalidModelError : InvalidInputError)(this.#message);
+    throw new (this.#message.includes(ON_CONSTANTS) ? InvalidModelError : InvalidInputError)(
+      this.#message,
+    );
   }
 }
 
@@ -702,7 +768,9 @@ async function fileReader(folder) {
   if (globalThis.process?.versions?.node && !/^https?:/i.test(folder)) {
     const prefix = "node:"; // apart, so that bundlers for browsers do not look for these
     const [fs, url] = await Promise.all(
-      ["fs/promises", "url"].map((name) => import(/* webpackIgnore: true */ /* @vite-ignore */ prefix + name)),
+      ["fs/promises", "url"].map(
+        (name) => import(/* webpackIgnore: true */ /* @vite-ignore */ prefix + name),
+      ),
     );
     const path = /^file:/i.test(folder) ? url.fileURLToPath(folder) : folder;
     return (name) => fs.readFile(`${path}/${name}`);
@@ -720,7 +788,9 @@ async function fileReader(folder) {
 
 async function readManifest(folder, read) {
   const text = await read("manifest.json").catch((error) => {
-    throw new InvalidModelError(`${folder} is not a compiled model: cannot read its manifest.json (${error.message})`);
+    throw new InvalidModelError(
+      `${folder} is not a compiled model: cannot read its manifest.json (${error.message})`,
+    );
   });
   const manifest = JSON.parse(LENIENT.decode(text));
   let problem;
@@ -738,7 +808,8 @@ async function readManifest(folder, read) {
 async function readEntry(read, { file, bytes }) {
   if (!DATA_FILE.test(file)) throw new Error(`the manifest names the file ${quoted(String(file))}`);
   const content = await read(file);
-  if (content.length !== bytes) throw new Error(`${file} has ${content.length} bytes, not ${bytes}`);
+  if (content.length !== bytes)
+    throw new Error(`${file} has ${content.length} bytes, not ${bytes}`);
   return content;
 }
 
@@ -758,7 +829,9 @@ async function loadFiles(manifest, read, verify) {
       heap.bytes.set(content, address);
     }
     xxh64(...[result, address, content.length].map(BigInt));
-    const digest = new BigUint64Array(heap.memory.buffer, result, 1)[0].toString(16).padStart(16, "0");
+    const digest = new BigUint64Array(heap.memory.buffer, result, 1)[0]
+      .toString(16)
+      .padStart(16, "0");
     if (digest !== entry.xxh64) throw new Error(`${entry.file} does not match its checksum`);
     heap.bytes.fill(0, top, heap.top);
     heap.top = top;
@@ -784,7 +857,10 @@ async function loadFiles(manifest, read, verify) {
 // A module with one SIMD instruction.
 const PROBE = "AGFzbQEAAAABBQFgAAF7AwIBAAoIAQYAQQD9Dws=";
 
-export async function load(folder = new URL(/* @vite-ignore */ ".", import.meta.url), { verify = true } = {}) {
+export async function load(
+  folder = new URL(/* @vite-ignore */ ".", import.meta.url),
+  { verify = true } = {},
+) {
   if (!globalThis.WebAssembly?.validate(Uint8Array.from(atob(PROBE), (c) => c.charCodeAt(0)))) {
     throw new InvalidModelError("the model needs WebAssembly with SIMD, which this engine lacks");
   }

@@ -1,6 +1,7 @@
 """The commands `verify` and `bench`."""
 
 import argparse
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from ...runtime.any_rank import plain_inputs
 from ...runtime.inputs.files import read_inputs
 from ...runtime.loading import load
 from ...runtime.model import Model, choose_signature
+from ...runtime.wasm.model import WasmModel
 from .. import inspection, timing
 from ..reference import Reference
 from ..tables import is_table
@@ -26,6 +28,8 @@ from ..verify.original import Original
 from ..verify.report import Subject
 from .compiling import importer_options
 from .running import needing_the_extra
+
+_SECONDS = 0.2
 
 Case = tuple[Subject, dict[str, np.ndarray], Reference]
 
@@ -114,13 +118,18 @@ def bench(options: argparse.Namespace) -> int:
         if case is None:
             return 1
         subject, inputs, reference = case
-        times = timing.time_engines(
-            {"tvm-sparse": subject.model, "TensorFlow": reference}, [inputs]
-        )
+        model = subject.model
+        blocks = {
+            "tvm-sparse": functools.partial(timing.time_block, model, [inputs], _SECONDS),
+            "TensorFlow": functools.partial(timing.time_block, reference, [inputs], _SECONDS),
+        }
+        if isinstance(model, WasmModel):  # in Node, without the way there
+            blocks["tvm-sparse"] = functools.partial(model.durations, inputs, _SECONDS)
+        times = timing.time_in_turns(blocks)
         for engine, seconds in times.items():
             print(f"{engine:<12}{timing.show(seconds):>12}")
         print(f"{'speed-up':<12}{times['TensorFlow'] / times['tvm-sparse']:>11.1f}x")
-        if subject.mod is not None:
+        if subject.mod is not None and not isinstance(model, WasmModel):
             target = targets.resolve(options.target)
             kernels = inspection.time_kernels(subject.mod, target, inputs, options.device)
             lines = [f"{timing.show(seconds):>10}  {name}" for name, seconds in kernels]
