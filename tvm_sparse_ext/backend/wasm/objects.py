@@ -13,7 +13,7 @@ from ...errors import Error
 from ...runtime.artefact import ALIGNMENT
 
 _CUSTOM, _IMPORT, _EXPORT, _DATA, _DATA_COUNT = 0, 2, 7, 11, 12
-_SYMBOL_TABLE = 8
+_SYMBOL_TABLE, _FUNCTION_NAMES = 8, 1
 _FUNCTION, _DATA_SYMBOL, _SECTION_SYMBOL = 0, 1, 3
 _TABLE = 1  # among imports
 _UNDEFINED, _HAS_NAME = 0x10, 0x40
@@ -104,6 +104,13 @@ def _data(section: bytes, relocations: _Reader | None) -> tuple[bytes, list[int]
     return bytes(memory), pointers
 
 
+def _names(functions: Mapping[str, int]) -> bytes:
+    """For profilers, which then show each kernel."""
+    by_number = sorted({number: name for name, number in functions.items()}.items())
+    listed = (_number(number) + _sized(name.encode()) for number, name in by_number)
+    return _number(len(by_number)) + b"".join(listed)
+
+
 def imports_of(code: bytes) -> list[str]:
     """The names of what an object needs: functions, a table, its memory and globals."""
     section, names = _Reader(dict(_Reader(code[8:]).sections())[_IMPORT]), []
@@ -136,6 +143,7 @@ def link(code: bytes, exports: Mapping[str, str], description: Mapping[str, Any]
     sections[_EXPORT] = _number(len(exports)) + b"".join(listed)
     text = json.dumps({**description, "pointers": pointers}, separators=(",", ":"))
     module = code[:8] + b"".join(_section(kind, sections[kind]) for kind in sorted(sections))
+    module += _custom("name", _section(_FUNCTION_NAMES, _names(functions)))
     module += _custom(DATA, data) + _custom(DESCRIPTION, text.encode())
     # The loader's checksum takes whole stripes. An empty section has three bytes.
     return module + _custom("", bytes(-(len(module) + 3) % ALIGNMENT))

@@ -33,13 +33,14 @@ from .products import Product
 _BLOCK_TILES = 8  # row tiles that reuse a stretch of a panel while it is in the cache
 _DEPTH_STEP = 256
 _TALLEST_TILE = 12
-_LONE_VECTORS = 8
 
 
 @dataclass(frozen=True)
 class VectorUnit:
     bits: int
     registers: int
+    #: A wasm engine does all of a step's loads before its arithmetic, so each needs a register.
+    loads_first: bool = False
 
     @classmethod
     def current(cls) -> "VectorUnit":
@@ -49,7 +50,9 @@ class VectorUnit:
             return cls(512, 32)
         if "avx" in features:
             return cls(256, 16)
-        return cls(128, 16 if features & {"sse2", "simd128"} else 32)
+        if "simd128" in features:
+            return cls(128, 16, loads_first=True)
+        return cls(128, 16 if "sse2" in features else 32)
 
     def lanes(self, dtype: str) -> int:
         return self.bits // tvm.DataType(dtype).bits
@@ -57,7 +60,7 @@ class VectorUnit:
     def panel_width(self, columns: Dim, dtype: str) -> int:
         """The width that suits the registers best, among those that pad the least."""
         lanes, known = self.lanes(dtype), static(columns)
-        vectors = [*range(self.registers // 8, 1, -1), 3, 1]
+        vectors = [*range(self.registers // 8, 1, -1), 4 if self.loads_first else 3, 1]
         if known is None:
             return lanes * vectors[0]
         if known <= lanes:
@@ -70,7 +73,14 @@ class VectorUnit:
     def tile_rows(self, panel_width: int, dtype: str) -> int:
         """The rows of a tile: as many as fit beside one row of the panel and one broadcast."""
         vectors = -(-panel_width // self.lanes(dtype))
+        if self.loads_first:  # and the engine keeps one register
+            return (self.registers - vectors - 2) // (vectors + 1)
         return min((self.registers - vectors - 1) // vectors, _TALLEST_TILE)
+
+    @property
+    def lone_vectors(self) -> int:
+        """The sums that a lone row keeps under way."""
+        return 6 if self.loads_first else 8
 
 
 def pack_panels(matrix: te.Tensor, panel_width: int) -> te.Tensor:
@@ -146,7 +156,10 @@ class Tiles:
         #: The work for one row by one panel.
         self.row_cost = (self._depth + 8) * (self.width // self._lanes) // 2
         # A sum waits for its last product, so a lone row needs those of several panels under way.
-        most, known = max(_LONE_VECTORS * self._lanes // self.width, 1), static(self.panel_count)
+        most, known = (
+            max(unit.lone_vectors * self._lanes // self.width, 1),
+            static(self.panel_count),
+        )
         self._span = most if known is None else -(-known // -(-known // most))
         self.lone_groups = (self.panel_count + self._span - 1) // self._span
 
