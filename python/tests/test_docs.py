@@ -67,6 +67,8 @@ def test_examples(page, quick_start, tmp_path, monkeypatch, request):
             pytest.skip("Spark needs Java")
     if page.name == "cuda.md" and not tvm.cuda().exist:
         pytest.skip("no CUDA device, and no stand-in")
+    if blocks(page, "js") and not shutil.which("node"):
+        pytest.skip("needs Node.js")
     converters = dict(CONVERTERS)
     request.addfinalizer(lambda: (CONVERTERS.clear(), CONVERTERS.update(converters)))
     shutil.copytree(quick_start, tmp_path, dirs_exist_ok=True)
@@ -83,6 +85,10 @@ def test_examples(page, quick_start, tmp_path, monkeypatch, request):
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("tvm-sparse "):
             assert cli.main(shlex.split(line, comments=True)[1:]) == 0
+    for code in blocks(page, "js"):
+        (tmp_path / "example.mjs").write_text(code)
+        printed = subprocess.check_output(["node", "example.mjs"], text=True)
+        assert code.endswith(f"// {printed}")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -274,6 +274,7 @@ def test_the_size_of_a_body(server):
     assert server.post(fitting, Expect="100-continue") == (200, {"outputs": ROWS})
     assert server.post(gzip.compress(fitting), **zipped) == (200, {"outputs": ROWS})
     assert server.post(gzip.compress(large), **zipped)[0] == 413
+    assert server.post(b"not gzip", **zipped)[0] == 400
     assert server.post(iter([fitting, fitting]))[0] == 413
     status, reply = server.post(b"", **{"Content-Length": str(2**40)})  # and nothing is sent
     assert status == 413 and "--max_request_bytes" in reply["error"]

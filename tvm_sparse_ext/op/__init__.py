@@ -38,7 +38,7 @@ from .matmul import matmul, pack_panels, packed_matmul, sliding_matmul
 from .ordering import merge_rows, run_ids, search_sorted, sort_order, top_positions
 from .reshape import sparse_reshape
 from .segment import segment_count, segment_reduce
-from .selection import drop_repeats, nonzero, unique
+from .selection import drop_repeats, first_occurrences, nonzero, unique
 from .sequences import count_runs, cumsum, iota, partition, row_ids, run_indices, stitch
 from .stock_cuda import use_the_extra
 from .strings import (
@@ -76,6 +76,7 @@ __all__ = [
     "equal_strings",
     "find_keys",
     "fingerprint",
+    "first_occurrences",
     "from_scalars",
     "gather",
     "gather_nd",

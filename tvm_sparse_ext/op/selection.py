@@ -15,6 +15,7 @@ from .operands import INDEX_DTYPES, expect, tensor_shape
 
 NONZERO = Operator("nonzero", "data: Tensor")
 UNIQUE = Operator("unique", "data: Tensor, *text: Tensor")
+FIRSTS = Operator("first_occurrences", "data: Tensor, *text: Tensor")
 
 
 @NONZERO.builder
@@ -36,6 +37,27 @@ def _legalize_nonzero(bb: relax.BlockBuilder, data: Expr, node: str = "") -> Exp
     return call_kernel(bb, kernels.nonzero, data, count)
 
 
+def _count_and_firsts(bb: relax.BlockBuilder, data: Expr, *text: Expr) -> list[Expr]:
+    find = first_equal_strings if text else kernels.first_occurrences
+    return list(fields(bb, emit_kernel(bb, find, data, *text)))
+
+
+@FIRSTS.builder
+def first_occurrences(data: Expr, *text: Expr) -> relax.Call:
+    """For each element of a vector, the first position of its value. `text` is as for `unique`."""
+    return FIRSTS(data, *text)
+
+
+@FIRSTS.relation
+def _firsts_type(data: Expr, *_text: Expr) -> Any:
+    return tensor_type(tensor_shape(data, "data", [1]), "int64")
+
+
+@FIRSTS.legalization
+def _legalize_firsts(bb: relax.BlockBuilder, data: Expr, *text: Expr) -> Expr:
+    return _count_and_firsts(bb, data, *text)[1]
+
+
 @UNIQUE.builder
 def unique(data: Expr, index_dtype: str = "int32", *text: Expr, node: str = "") -> relax.Call:
     """The distinct values of a vector in order of appearance, and each element's place in them.
@@ -54,8 +76,7 @@ def _unique_type(data: Expr, *_text: Expr, index_dtype: str, node: str = "") -> 
 def _legalize_unique(
     bb: relax.BlockBuilder, data: Expr, *text: Expr, index_dtype: str, node: str = ""
 ) -> Expr:
-    find = first_equal_strings if text else kernels.first_occurrences
-    size, firsts = fields(bb, emit_kernel(bb, find, data, *text))
+    size, firsts = _count_and_firsts(bb, data, *text)
     firsts, [distinct] = with_sizes(bb, firsts, size, "distinct")
     return call_kernel(bb, kernels.unique, data, firsts, distinct, index_dtype)
 

@@ -4,7 +4,7 @@ from ... import op
 from ...ir.scalars import static
 from ...op.operands import expect
 from ..context import Context
-from ..library.arithmetic import cast, compute
+from ..library.arithmetic import Term, cast
 from ..library.indexing import (
     gather,
     one_hot,
@@ -14,9 +14,9 @@ from ..library.indexing import (
     unique,
     where,
 )
-from ..library.reductions import reduce
 from ..library.shapes import concatenate, flatten, rows_for, window
 from ..registry import EVERY, converter
+from ..string_values import as_spans
 from ..values import Value
 
 
@@ -57,10 +57,11 @@ converter("Unique", ranks={0: 1}, strings=True)(unique)
 @converter("ListDiff")
 def list_diff(c: Context, x: Value, y: Value, *, out_idx: str = "int32") -> list[Value]:
     expect(x.rank == y.rank == 1, "the operands must be vectors")
-    # Values are numbered as they first appear, so those of y have the lowest numbers.
-    numbers = unique(c, concatenate(c, [y, x], 0))[1]
-    highest = reduce(c, window(c, numbers, [0], y.shape), "max", [0])
-    kept = positions(c, compute(c, "Greater", window(c, numbers, y.shape, x.shape), highest))
+    both = concatenate(c, [y, x], 0)
+    operands = reversed(as_spans(c, both)) if both.dtype == "string" else [both]
+    firsts = window(c, c.apply(op.first_occurrences, *operands), y.shape, x.shape)
+    # A value that y has comes first there.
+    kept = positions(c, (Term(c, firsts) >= y.shape[0]).value)
     return [gather(c, x, kept), cast(c, kept, DstT=out_idx)]
 
 

@@ -66,10 +66,11 @@ def _from_artefact(options: argparse.Namespace) -> Iterator[Subject]:
         )
     keys = [] if options.signature in (None, [api.ALL_SIGNATURES]) else options.signature
     models = [choose_signature(model, key) for key in keys] or list(model.signatures.values())
-    if options.inputs and not keys and not is_table(options.inputs):
-        models = [read_inputs(options.inputs, model)[0]]
-    elif options.inputs and not keys:
-        models = [choose_signature(model, None)]
+    if options.inputs and not keys and len(models) > 1:
+        is_request = not is_table(options.inputs)
+        models = [
+            read_inputs(options.inputs, model)[0] if is_request else choose_signature(model, None)
+        ]
     for chosen in models:
         saved = chosen._artefact
         settings = {k: x for k, x in saved.provenance.options.items() if k != "tables"}

@@ -95,13 +95,13 @@ class Rest:
     async def _read(self, request: web.BaseRequest) -> bytes:
         """The body. It may have been compressed, so its stated length is not enough to go by."""
         self._require_fits(request.content_length or 0)
-        if request.content.is_eof():  # most have come whole, and need no timer
-            self._require_fits(request.content.total_bytes)
-            return request.content.read_nowait()
-        if request.headers.get("Expect", "").lower() == "100-continue":  # as curl does
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
         try:
+            if request.content.is_eof():  # most have come whole, and need no timer
+                self._require_fits(request.content.total_bytes)
+                return request.content.read_nowait()
+            if request.headers.get("Expect", "").lower() == "100-continue":  # as curl does
+                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                request.writer.output_size = 0
             return await asyncio.wait_for(self._read_chunks(request), _READING_SECONDS)
         except asyncio.TimeoutError:
             message = f"the body did not arrive in {_READING_SECONDS} seconds"

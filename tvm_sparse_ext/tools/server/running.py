@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import threading
 import time
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 import grpc
 import uvloop
-from aiohttp import web
+from aiohttp import http, web
 
 from ...errors import Error
 from .rest import Rest
@@ -76,8 +77,15 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp would log a traceback for each request that is not proper HTTP."""
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, http.HttpProcessingError | web.RequestPayloadError)
+
+
 async def _start_rest(service: Service, settings: Settings) -> Stop:
     rest = Rest(service, settings.most_bytes)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     server = web.Server(rest.handle, access_log=None)
     runner = web.ServerRunner(server, shutdown_timeout=_SENDING_SECONDS)
     await runner.setup()
