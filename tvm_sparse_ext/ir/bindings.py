@@ -45,7 +45,7 @@ def members(array: Sequence[Expr]) -> list[Expr]:
 
 
 def bound_value(binding: relax.Binding, variable: Expr, value: Expr) -> relax.Binding:
-    """A binding of the same kind."""
+    """A binding of `variable` to `value`, which is a `match_cast` if `binding` is one."""
     if isinstance(binding, relax.MatchCast):
         return relax.MatchCast(variable, value, binding.ty)
     return relax.VarBinding(variable, value)
@@ -86,6 +86,7 @@ def with_blocks(
     parameters: Sequence[Expr] | None = None,
     result: Expr | None = None,
 ) -> relax.Function:
+    """The function with these blocks as its body, and optionally other parameters or result."""
     result = function.body.body if result is None else result
     body = relax.SeqExpr(list(blocks), result)
     same_type = tvm_ffi.structural_equal(result.ty, function.body.body.ty)
@@ -102,7 +103,7 @@ def packed_functions(mod: tvm.IRModule) -> set[str]:
 
 
 def callee_name(value: Expr) -> str:
-    """The operator or the packed function that a value is a call of, or else nothing."""
+    """The name of the operator or the packed function that a value calls, or else ""."""
     callee = value.op if isinstance(value, relax.Call) else None
     if isinstance(callee, relax.ExternFunc):
         return str(callee.global_symbol)
@@ -110,7 +111,8 @@ def callee_name(value: Expr) -> str:
 
 
 def without_unused_functions(mod: tvm.IRModule) -> tvm.IRModule:
-    """DeadCodeElimination would also remove checks."""
+    """The module without the functions that no entry point reaches. DeadCodeElimination would also
+    remove checks."""
     used: set[Expr] = set()
     pending = [
         name

@@ -31,7 +31,9 @@ def quotient(size: Dim, divisor: Dim) -> Dim | None:
     """What `divisor` must be multiplied by to give `size` for every input, if there is such."""
     whole, part = factors_of(size), factors_of(divisor)
     if whole is None or part is None:
-        return size if static(divisor) == 1 else 1 if same(size, divisor) else None
+        if static(divisor) == 1:
+            return size
+        return 1 if same(size, divisor) else None
     if not whole.number:
         return 0
     if part.number <= 0 or whole.number % part.number or part.symbols - whole.symbols:

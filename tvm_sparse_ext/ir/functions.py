@@ -25,7 +25,8 @@ def kernel_function(
 
 
 def never_inlined(name: str, body: tirx.Stmt) -> tirx.Stmt:
-    """TVM marks each buffer as other memory than the rest, so it is unsafe to inline a kernel."""
+    """The body as a function of its own that LLVM does not inline. TVM marks each buffer as other
+    memory than the rest, so it is unsafe to inline a kernel."""
     return tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(name), body)
 
 

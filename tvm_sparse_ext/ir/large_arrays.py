@@ -14,7 +14,7 @@ CHUNK_BYTES = 1 << 22
 
 
 def memory_bytes() -> int:
-    """That of the machine, or of this process's container if that has less."""
+    """The memory of the machine, or of this process's container if that has less."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -39,12 +39,13 @@ def new_array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 
 def row_chunks(matrix: np.ndarray) -> list[slice]:
+    """Slices that cover the rows of a matrix, each of about `CHUNK_BYTES`."""
     step = max(CHUNK_BYTES // max(matrix[:1].nbytes, 1), 1)
     return [slice(start, start + step) for start in range(0, len(matrix), step)]
 
 
 def converted(matrix: np.ndarray, convert: Callable[[slice], np.ndarray]) -> np.ndarray:
-    """A matrix of as many rows, from a function that gives some of them."""
+    """A matrix of as many rows as `matrix`, from a function that gives any slice of them."""
     first = convert(slice(0, 1))
     result = new_array([len(matrix), first.shape[1]], first.dtype)
     for rows in row_chunks(matrix):

@@ -17,7 +17,7 @@ COPY, GET_ITEM = "vm.builtin.copy", "vm.builtin.tuple_getitem"
 
 @contextmanager
 def function_scope(bb: relax.BlockBuilder, name: str, parameters: list[Expr]) -> Iterator[None]:
-    """`bb.function`, which on an error leaves a block open and later prints a warning."""
+    """`bb.function`, but closing its block on an error. Left open, that later prints a warning."""
     with bb.function(name, parameters):
         try:
             yield
@@ -41,7 +41,7 @@ def is_opaque_shape(value: Expr) -> bool:
 
 @contextmanager
 def own_block(bb: relax.BlockBuilder, blocks: list[relax.BindingBlock]) -> Iterator[None]:
-    """What is emitted inside goes into a block that is added to `blocks`."""
+    """Collects what is emitted inside in a block, which it adds to `blocks`."""
     bb._begin_binding_block()
     try:
         yield
@@ -88,7 +88,8 @@ def as_function(
 
 
 def _with_new_variables(function: relax.Function) -> relax.Function:
-    """`copy_with_new_vars` takes a call in a scalar expression for one of a Relax operator."""
+    """A copy with variables of its own. `copy_with_new_vars` would take a call in a scalar
+    expression for one of a Relax operator."""
     renamed: dict[Expr, Expr] = {}
 
     def rename(variable: Expr) -> Expr:

@@ -15,7 +15,7 @@ Dim: TypeAlias = Expr | int
 
 
 def const(value: float, dtype: str = "int64") -> Expr:
-    """Masks need this: TVM cuts a Python integer in `&`, `|` or `^` to 32 bits."""
+    """A typed constant. Masks need one: TVM cuts a Python integer in `&`, `|` or `^` to 32 bits."""
     return tirx.const(value, dtype)
 
 
@@ -95,7 +95,7 @@ def any_of(*conditions: Expr | bool) -> Expr:
 
 
 def select(condition: Expr | bool, chosen: Dim, otherwise: Dim) -> Expr:
-    """Evaluates both sides. Use `tirx.if_then_else` where one may read out of bounds."""
+    """A choice that evaluates both sides. Where one may read out of bounds, use `if_then_else`."""
     condition, sides = as_expr(condition), [as_expr(chosen), as_expr(otherwise)]
     if any(map(_has_guard, sides)):
         # TVM simplifies a side as if it ran only when chosen, unless the condition is hidden.

@@ -35,6 +35,7 @@ def shape_of(value: Expr) -> list[Dim]:
 
 
 def constant(array: np.ndarray) -> Expr:
+    """A Relax constant of the array, which shares the memory of a very large, aligned one."""
     if array.nbytes < _LARGE_BYTES or array.dtype.isbuiltin != 1:
         return relax.const(tvm.runtime.tensor(np.require(array, requirements="C")))
     in_place = array.flags.carray and not array.ctypes.data % ALIGNMENT
@@ -69,8 +70,10 @@ def read_sizes(bb: relax.BlockBuilder, vector: Expr, name: str) -> tuple[list[Di
     variable whose binding names them, if that takes one."""
     if isinstance(vector.ty, relax.ShapeType):
         return shape_of(vector), None
-    if is_constant(vector) or static(shape_of(vector)[0]) == 0:
-        return (constant_array(vector).tolist() if is_constant(vector) else []), None
+    if is_constant(vector):
+        return constant_array(vector).tolist(), None
+    if static(shape_of(vector)[0]) == 0:
+        return [], None
     sizes: list[Dim] = [symbol(name) for _ in range(int(shape_of(vector)[0]))]
     return sizes, bb.match_cast(bb.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(sizes))
 

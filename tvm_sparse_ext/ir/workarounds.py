@@ -28,7 +28,8 @@ def product_fits(left: Dim, right: Dim, most: int = 2**63 - 1) -> Expr:
 
 
 def without_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM assumes 64-byte alignment, checks nothing, and crashes when that is wrong."""
+    """The function, with no alignment assumed of its tensors. TVM assumes 64 bytes, checks nothing,
+    and crashes when that is wrong."""
     relaxed = {
         parameter: tensor_buffer(parameter.shape, str(parameter.dtype), "tensor")
         for parameter in function.params

@@ -41,7 +41,6 @@ COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "any": operator.or_,
 }
 
-
 _MOST_SELECTED = 3
 _MOST_UNROLLED = 8  # more parts of one width share their code, through a table
 
@@ -52,7 +51,7 @@ def identity(combiner: str, dtype: str) -> Expr:
     if combiner in ("max", "min"):
         if is_float(dtype):
             return const(float("-inf" if combiner == "max" else "inf"), dtype)
-        return (tirx.min_value if combiner == "max" else tirx.max_value)(dtype)
+        return tirx.min_value(dtype) if combiner == "max" else tirx.max_value(dtype)
     return const(int(combiner in ("prod", "all")), dtype)
 
 
@@ -143,7 +142,7 @@ def _selected(parts: Sequence[te.Tensor], axis: int, *index: Expr) -> Expr:
 
 
 def concat(parts: Sequence[te.Tensor], axis: int) -> te.Tensor:
-    """Copies each part in turn. TOPI's tests every element against every part."""
+    """A concatenation that copies each part in turn. TOPI's tests each element for each part."""
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     rows = product(shape[:axis])

@@ -61,7 +61,8 @@ class _Field(IntEnum):
 def join_columns(columns: Sequence[Column], rows: Dim, dtype: str) -> te.Tensor:
     """A matrix of the columns. An id that is not in its table is an error. Columns of one kind
     share their code, so the kernel does not grow with their number."""
-    tensors = list(dict.fromkeys(x for own in columns for x in own[:2] if x is not None))
+    operands = (x for own in columns for x in (own.source, own.ids))
+    tensors = list(dict.fromkeys(x for x in operands if x is not None))
     groups: dict[_Kind, list[tuple[Column, int]]] = {}
     total = 0
     for own in columns:
@@ -88,7 +89,7 @@ def join_columns(columns: Sequence[Column], rows: Dim, dtype: str) -> te.Tensor:
 def _copy_by_block(
     k: Primitives, kinds: dict[_Kind, range], table: Buffer, out: Buffer, rows: Dim, total: int
 ) -> Expr:
-    """Says whether an id is bad."""
+    """Copies the columns a block of rows at a time, and says whether an id is bad."""
 
     def write(alarm: Callable[[], None], block: Expr) -> None:
         first = k.let(block * _BLOCK_ROWS)
@@ -118,7 +119,8 @@ def _copy_run(k: Primitives, element: Item, width: int, out: Buffer, place: Expr
 def _copy_by_element(
     k: Primitives, kinds: dict[_Kind, range], table: Buffer, out: Buffer, rows: Dim, total: int
 ) -> Expr:
-    """Says whether an id is bad. The threads of a row take the columns in the table's order."""
+    """Copies the columns with a thread for each element, and says whether an id is bad. The threads
+    of a row take the columns in the table's order."""
 
     def write(alarm: Callable[[], None], row: Expr, thread: Expr) -> None:
         first = 0
@@ -144,7 +146,8 @@ def _describe(
             _Field.OFFSET: offset,
         }
         if column.ids is not None:
-            start = f"{column.node}: " * bool(column.node) + str(index_message(0, 0)[0])
+            prefix = f"{column.node}: " if column.node else ""
+            start = prefix + str(index_message(0, 0)[0])
             fields[_Field.IDS] = k.address(buffer_of[column.ids].data).astype("int64")
             fields[_Field.TABLE_ROWS] = column.source.shape[0]
             fields[_Field.TEXT] = k.text(start).astype("int64")

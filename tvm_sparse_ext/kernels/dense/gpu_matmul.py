@@ -55,7 +55,7 @@ def small_matmul(left: te.Tensor, right: te.Tensor) -> te.Tensor:
 
 
 class GpuProduct:
-    """The right operand is one panel, and so a plain matrix."""
+    """Writes a product on a GPU. The right operand is one panel, and so a plain matrix."""
 
     def __init__(
         self, described: Product, k: Gpu, left: Buffer, right: Buffer, *rest: Buffer
@@ -81,7 +81,7 @@ class GpuProduct:
             self._write_tiles(_SMALL)
 
     def _is_deeper_than(self, most: int) -> bool:
-        """Whether a float32 sum could drift."""
+        """Whether the sums are float32 and may have over `most` terms, and so could drift."""
         return self.dtype == "float32" and (static(self.depth) or most + 1) > most
 
     def _store(self, batch: Expr, row: Expr, column: Expr, total: Expr) -> None:

@@ -32,7 +32,7 @@ from ..language.stage import injective, opaque
 
 
 def gather(data: te.Tensor, indices: te.Tensor, axis: int, batch_dims: int = 0) -> te.Tensor:
-    """The indices must have been checked."""
+    """The slices of `data` along `axis` at indices that have been checked."""
     after = axis + len(indices.shape) - batch_dims
     shape = [*data.shape[:axis], *indices.shape[batch_dims:], *data.shape[axis + 1 :]]
 
@@ -44,7 +44,7 @@ def gather(data: te.Tensor, indices: te.Tensor, axis: int, batch_dims: int = 0) 
 
 
 def gather_nd(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
-    """The indices must have been checked."""
+    """The slices of `data` at coordinates that have been checked."""
     lead, depth = len(indices.shape) - 1, int(indices.shape[-1])
 
     def element(*i: Expr) -> Expr:
@@ -64,20 +64,19 @@ def window(
 
 def broadcast_element(data: te.Tensor, index: Sequence[Expr], shape: Sequence[Dim]) -> Expr:
     """The element of `data` that lands at `index` when it is broadcast to `shape`."""
+
+    def source(i: Expr, size: Dim, own: Dim) -> Expr:
+        if same(own, size):
+            return i
+        return const(0) if same(own, 1) else minimum(i, own - 1)
+
     skipped = len(shape) - len(data.shape)
     axes = zip(index[skipped:], shape[skipped:], data.shape, strict=True)
-    return as_expr(
-        data(
-            *(
-                i if same(own, size) else const(0) if same(own, 1) else minimum(i, own - 1)
-                for i, size, own in axes
-            )
-        )
-    )
+    return as_expr(data(*(source(i, size, own) for i, size, own in axes)))
 
 
 def broadcast(data: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
-    """Unlike TOPI's, this allows a symbolic size that turns out to be 1."""
+    """`data`, broadcast to `shape`. Unlike in TOPI, a symbolic size may turn out to be 1."""
     return injective("broadcast", shape, lambda *index: broadcast_element(data, index, shape))
 
 

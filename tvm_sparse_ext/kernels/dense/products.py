@@ -26,8 +26,8 @@ def _offset(position: Expr, shape: Sequence[Dim], strides: Sequence[Dim]) -> Exp
 
 @dataclass
 class Product:
-    """The result has the `lead` axes. The row of `left` for each index of those starts at that
-    times `strides`, and its elements lie `step` apart."""
+    """A product whose result has the `lead` axes and then `columns`. The row of `left` for an index
+    of those axes starts at that index times `strides`, and its elements lie `step` apart."""
 
     left: te.Tensor
     lead: Sequence[Dim]

@@ -48,11 +48,8 @@ def cumsum(
             total = k.cell(const(int(multiplies), working_dtype(dtype)))
             with k.loop(0, length) as step:
                 emit(place(outer, step, inner), total.get())
-                total.set(
-                    combine(
-                        total.get(), data[place(outer, step, inner)].astype(working_dtype(dtype))
-                    )
-                )
+                element = data[place(outer, step, inner)].astype(working_dtype(dtype))
+                total.set(combine(total.get(), element))
 
         # Floats are added in order, as in TensorFlow, so only their lines run in parallel.
         if is_integer(dtype) and not multiplies and static(shape[0]) == static(shape[2]) == 1:

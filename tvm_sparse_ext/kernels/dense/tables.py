@@ -24,11 +24,11 @@ _ROW_EXTRA = 8
 
 
 def row_width(stored_width: int, stored_dtype: str) -> int:
-    return stored_width - _ROW_EXTRA * (stored_dtype == QUANTIZED)
+    return stored_width - _ROW_EXTRA if stored_dtype == QUANTIZED else stored_width
 
 
 def stored_width(width: int, stored_dtype: str) -> int:
-    return width + _ROW_EXTRA * (stored_dtype == QUANTIZED)
+    return width + _ROW_EXTRA if stored_dtype == QUANTIZED else width
 
 
 def quantized_rows(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ def quantized_rows(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> 
 
 
 def _float_at(byte: Callable[[int], Expr], start: int) -> Expr:
-    """LLVM makes one load of these, and a GPU has none that is unaligned."""
+    """The float32 in four bytes. LLVM makes one load of them, and a GPU has no unaligned load."""
     word = as_expr(byte(start)).astype("uint32")
     for place in range(1, 4):
         word |= as_expr(byte(start + place)).astype("uint32") << const(8 * place, "uint32")

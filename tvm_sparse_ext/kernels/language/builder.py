@@ -85,6 +85,7 @@ class Builder:
         self._scopes[-1].append(statement)
 
     def let(self, value: Dim, name: str = "v") -> Expr:
+        """Computes a value here, and gives what stands for it."""
         value = as_expr(value)
         if isinstance(value, tirx.IntImm | tirx.Var):
             return value
@@ -131,7 +132,7 @@ class Builder:
         if device is _HOST and (static(size) is None or size >= _PROBED_BYTES):
             self.require_memory(size)
         pointer = self.allocate(size, device)
-        with self.if_(tirx.isnullptr(pointer)):  # as a native model's runtime says it has none
+        with self.if_(tirx.isnullptr(pointer)):  # a native model's runtime is out of memory
             self.throw()
         self._workspaces[-1].append((pointer, device))
         return self.view(pointer, shape, dtype, name)

@@ -208,9 +208,10 @@ class Cpu(CpuSegments):
         self.map([count], lambda i: self.store(ranks, i, ranks[i] + starts[key(i)]), cost=2)
 
     def first_occurrences(self, count: Dim, key: Item, firsts: Buffer) -> None:
-        """It tries three hash tables in turn. The first is small, for few distinct keys. The
-        second has room for all, and like the first hashes by one product, which spreads a range of
-        ids without a collision. That piles up some strides, so the last mixes well."""
+        """Finds first occurrences with up to three hash tables in turn. The first is small, for few
+        distinct keys. The second has room for all, and like the first hashes by one product, which
+        spreads a range of ids without a collision. That piles up some strides, so the last mixes
+        well."""
         most_bits = self.let(bit_length(count) + 1)  # under half full
         slots, position = self.workspace([const(1) << most_bits], "int64"), self.cell(0)
         with self.loop(0, 3) as attempt, self.if_(position.get() < count):
@@ -218,10 +219,8 @@ class Cpu(CpuSegments):
             size = self.let(const(1) << bits)
             self.map([size], lambda slot: self.store(slots, slot, -1))
             position.set(0)
-            room, probes = (
-                self.cell(size >> 1),
-                self.cell(select(attempt < 2, _PROBES * count, 2**62)),
-            )
+            room = self.cell(size >> 1)
+            probes = self.cell(select(attempt < 2, _PROBES * count, 2**62))
             with self.while_(all_of(position.peek() < count, (room.peek() | probes.peek()) >= 0)):
                 i = position.get()
                 wanted = self.let(key(i))

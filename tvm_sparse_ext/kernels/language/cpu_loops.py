@@ -58,7 +58,10 @@ class CpuLoops(Primitives):
     def _by_size(self, work: Dim, small: Callable[[], None], large: Callable[[], None]) -> None:
         known = static(simplify(work))
         if known is not None:
-            (small if known < PARALLEL_WORK else large)()
+            if known < PARALLEL_WORK:
+                small()
+            else:
+                large()
             return
         with self.if_(is_small(work)):
             small()
@@ -91,7 +94,8 @@ class CpuLoops(Primitives):
 def vector_pieces(columns: Dim) -> list[tuple[int, Dim]]:
     """Starts and sizes that cover a row. LLVM takes apart a vector that is not a power of two,
     so the last piece may overlap the one before."""
-    total, start, pieces = static(columns), 0, []
+    total, start = static(columns), 0
+    pieces: list[tuple[int, Dim]] = []
     if not total:
         return [(0, columns)]
     while start < total:
@@ -101,4 +105,4 @@ def vector_pieces(columns: Dim) -> list[tuple[int, Dim]]:
             size //= 2
         pieces.append((min(start, total - size), size))
         start += size
-    return list(pieces)
+    return pieces

@@ -188,6 +188,6 @@ def _work(entries: Dim, segments: Dim, width: Dim) -> Dim:
 
 
 def _scaled(part: Expr, whole: Expr, size: Expr) -> Expr:
-    """The same fraction of `size`. It never decreases with `part`, and is exact at both ends."""
+    """About `size * part / whole`. It never falls as `part` grows, and is exact at both ends."""
     fraction = tirx.truncdiv(clamp(part, 0, whole) << _FRACTION_BITS, maximum(whole, 1))
     return (size * fraction) >> _FRACTION_BITS

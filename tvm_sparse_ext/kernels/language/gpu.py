@@ -28,7 +28,8 @@ class Gpu(GpuSegments):
     # Checks
 
     def _lowest(self, initial: Sequence[Dim], launch: Callable[[Buffer], None]) -> list[Expr]:
-        """Words that a launch lowers only as it gives up, so that a hasty run need not wait."""
+        """The values of some words after a launch. It may lower them only as it gives up, so that a
+        hasty run need not wait."""
         words, careful = self.stack([len(initial)], "int64"), self.host.is_careful()
         on_device = self.scratch(words.shape, "int64")
         for place, value in enumerate(initial):
@@ -66,7 +67,7 @@ class Gpu(GpuSegments):
     # Sums. A block takes a chunk, and few chunks are left for one block.
 
     def _chunks(self, count: Dim) -> tuple[Expr, Expr]:
-        """Their number, which is never zero, and their length."""
+        """The number of chunks, which is never zero, and their length."""
         length = self.let(maximum((count + _MOST_CHUNKS - 1) // _MOST_CHUNKS, _SHORTEST_CHUNK))
         return self.let(maximum((count + length - 1) // length, 1)), length
 
@@ -124,7 +125,7 @@ class Gpu(GpuSegments):
                     emit(position, self.let(running.get() + before))
                 running.add(total)
 
-    # What sorts
+    # Primitives that sort
 
     def scatter(self, count: Dim, target: Item, value: Item, output: Buffer) -> None:
         order, targets = self.sorted_order(count, target, bit_length(output.shape[0]))

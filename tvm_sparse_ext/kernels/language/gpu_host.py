@@ -17,21 +17,21 @@ _WAIT = "runtime.Device_StreamSync"
 
 
 class Host(ABC):
-    """Addresses are uint64."""
+    """What a kernel's host code asks of the device. Addresses are uint64."""
 
     def __init__(self, k: Builder) -> None:
         self._k = k
 
     @abstractmethod
     def device(self) -> list[Expr]:
-        """Its type and its number, for TVM's allocator."""
+        """The device's type and number, for TVM's allocator."""
 
     @abstractmethod
     def upload(self, address: Expr, source: Expr, size: Expr) -> None: ...
 
     @abstractmethod
     def download(self, target: Expr, address: Expr, size: Expr) -> None:
-        """Has the bytes on the host when it ends."""
+        """Copies bytes to the host, and waits until they are there."""
 
     @abstractmethod
     def is_careful(self) -> Expr:
@@ -39,10 +39,12 @@ class Host(ABC):
 
     @abstractmethod
     def give_up(self) -> None:
-        """On the device: ends a hasty run, so that a careful one follows."""
+        """Ends a hasty run from the device, so that a careful one follows."""
 
 
 class ProgramHost(Host):
+    """Reaches the device through a native program's runtime."""
+
     def device(self) -> list[Expr]:
         return [const(abi.CUDA_DEVICE, "int32"), const(0, "int32")]
 
@@ -61,6 +63,8 @@ class ProgramHost(Host):
 
 
 class VmHost(Host):
+    """Reaches the device through TVM's runtime. Every run is careful."""
+
     def device(self) -> list[Expr]:
         # A kernel learns its device only from a tensor that TVM describes for a packed call.
         def field(number: int) -> Expr:
@@ -83,10 +87,8 @@ class VmHost(Host):
 
     def _describe(self, address: Expr, size: Dim) -> Expr:
         """A DLTensor of `size` bytes on the device that the kernel was called for."""
-        pointer, shape = (
-            tirx.reinterpret("handle", address),
-            tirx.tvm_stack_make_shape(as_expr(size)),
-        )
+        pointer = tirx.reinterpret("handle", address)
+        shape = tirx.tvm_stack_make_shape(as_expr(size))
         no_strides, byte = const(0, "int32"), const(0, "uint8")
         return tirx.tvm_stack_make_array(pointer, shape, no_strides, 1, byte, const(0, "int32"))
 
@@ -99,7 +101,7 @@ class VmHost(Host):
             k.run(tirx.call_packed(function, self._describe(address, size), pointer, size))
 
     def _wait_for_launches(self) -> None:
-        """TVM launches on the current stream, and copies on the default one."""
+        """Waits for the current stream: TVM launches on that, and copies on the default one."""
         k, (kind, number) = self._k, self.device()
         stream = k.let(tirx.call_extern("int64", "TVMFFIEnvGetStream", kind, number))
         with k.if_(stream > 0):

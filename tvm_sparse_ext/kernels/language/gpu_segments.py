@@ -60,7 +60,8 @@ class GpuSegments(GpuThreads):
         for place in range(len(columns)):
             self.store(totals, place, reduction.initial)
         tallies = [self.cell(const(0, dtype)) for dtype in reduction.tallies]
-        sums = [(totals, len(columns))] * reduction.adds + [(cell.buffer, 1) for cell in tallies]
+        sums = [(totals, len(columns))] if reduction.adds else []
+        sums += [(cell.buffer, 1) for cell in tallies]
         runs, next_entry = Runs(self, sums), self.cell(begin)
         with runs.until(next_entry, self.let(end)) as stop:
             with self.loop(next_entry.get(), stop) as entry:
@@ -101,7 +102,7 @@ class GpuSegments(GpuThreads):
             self.download(table, jobs)
 
     def _reduce_in_block(self, block: Block, job: Buffer, kind: JobKind, starts: Buffer) -> None:
-        """Some consecutive segments of one job, a team of threads for each."""
+        """Reduces some consecutive segments of one job, with a team of threads for each."""
         (team, vector), (segment, reduction) = _team(kind.width), kind.describe(job, const(0))
         first = self.let((block.index - job[0, Job.START]) * (BLOCK_THREADS // team))
         end = self.let(minimum(first + BLOCK_THREADS // team, job[0, Job.SEGMENTS]))

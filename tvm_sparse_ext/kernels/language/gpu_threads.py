@@ -40,15 +40,15 @@ Combine = Callable[[Expr, Expr], Expr]
 
 
 def promise_alignment(pointer: Expr, alignment: int) -> Expr:
-    """With this nvcc joins neighbouring loads into vectors, where TVM could not."""
+    """The pointer, declared aligned, so that nvcc joins neighbouring loads where TVM could not."""
     return tirx.call_pure_extern(
         "handle", "__builtin_assume_aligned", pointer, const(alignment, "int32")
     )
 
 
 class Block:
-    """The threads of one block. All of them must reach each call of a method together, or for one
-    that is about a warp all of that."""
+    """The threads of one block. All of them must reach each call of a method together. For
+    `reduce_warp`, all those of a warp must."""
 
     def __init__(self, k: Builder, index: Expr, thread: Expr, shared_bytes: int) -> None:
         self._k, self.index, self.thread = k, index, thread
@@ -73,7 +73,7 @@ class Block:
         self._k.run(tirx.call_extern("void", "__syncthreads"))
 
     def count(self, holds: Expr) -> Expr:
-        """The threads in which a condition holds. It is a barrier too."""
+        """The number of threads in which a condition holds. It is a barrier too."""
         votes = tirx.call_extern("int32", "__syncthreads_count", holds.astype("int32"))
         return self._k.let(votes).astype("int64")
 
@@ -97,7 +97,7 @@ class Block:
         self.barrier()
 
     def reduce(self, value: Expr, combine: Combine) -> Expr:
-        """Takes a word of shared memory for each warp."""
+        """The values of all the threads, combined. Takes a word of shared memory for each warp."""
         k, totals = self._k, self.shared([WARPS], dtype_of(value))
         self._exchange(self.reduce_warp(value, combine), totals)
         total = k.cell(totals[0])
@@ -175,21 +175,23 @@ class GpuThreads(Primitives):
         self.host.download(self.address(target.data), source, self._size_of(target))
 
     def read(self, buffer: Buffer, *index: Dim) -> Expr:
-        self.download(
-            element := self.stack([1], str(buffer.dtype)), buffer, ravel(index, buffer.shape)
-        )
+        element = self.stack([1], str(buffer.dtype))
+        self.download(element, buffer, ravel(index, buffer.shape))
         return self.let(element[0])
 
     def fetch(self, buffer: Buffer) -> Buffer:
-        self.download(copy := self.workspace(buffer.shape, str(buffer.dtype), "host"), buffer)
+        copy = self.workspace(buffer.shape, str(buffer.dtype), "host")
+        self.download(copy, buffer)
         return copy
 
     def share(self, array: Buffer) -> Buffer:
-        self.upload(copy := self.scratch(array.shape, str(array.dtype)), array)
+        copy = self.scratch(array.shape, str(array.dtype))
+        self.upload(copy, array)
         return copy
 
     def publish(self, buffer: Buffer, fill: Callable[[Buffer], None]) -> None:
-        fill(source := self.workspace(buffer.shape, str(buffer.dtype), "host"))
+        source = self.workspace(buffer.shape, str(buffer.dtype), "host")
+        fill(source)
         self.upload(buffer, source)
 
     def write(self, buffer: Buffer, index: Dim | Sequence[Dim], value: Dim) -> None:
@@ -207,7 +209,8 @@ class GpuThreads(Primitives):
 
     @contextmanager
     def launch(self, blocks: Dim, shared_bytes: int = 0) -> Iterator[Block]:
-        """A grid may have 2^31 - 1 blocks, so a thread an element suffices for any tensor."""
+        """A scope that each thread of `blocks` blocks runs. A grid may have 2^31 - 1 blocks, so a
+        thread an element suffices for any tensor."""
         blocks = self.let(blocks)
         with self.if_(blocks > 0):
             # TVM fails on a grid that it knows to be empty, even in a branch that is never taken.

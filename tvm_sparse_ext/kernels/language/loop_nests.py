@@ -49,7 +49,8 @@ _CANCELLING = (tirx.Sub, tirx.EQ, tirx.LE, tirx.GE)
 
 
 def reschedule(function: tirx.PrimFunc, memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tirx.PrimFunc:
-    """Leaves a kernel that is written by hand, or scheduled already, as it is."""
+    """The kernel, written again for the current target. One that is written by hand, or scheduled
+    already, stays as it is."""
     stages = read_stages(function)
     if stages is None:
         return function
@@ -120,7 +121,10 @@ class _Writer:
                 )
                 output = self.k.scratch(output.shape, str(output.dtype))
             self.storage[stage.output] = output
-            (self._reduce if stage.steps else self._map)(stage)
+            if stage.steps:
+                self._reduce(stage)
+            else:
+                self._map(stage)
 
     def _keep(self, value: Expr, lane: _Lane | None) -> Expr:
         """Computes a value now, and gives what stands for it."""
@@ -281,7 +285,7 @@ class _Writer:
         self._store_lanes(totals, [lane.index], value, lane)
 
     def _reduce_in_lanes(self, stage: Stage, *index: Expr) -> None:
-        """One element, from partial results side by side."""
+        """Reduces to one element, through partial results side by side."""
         k, combine, (*outer, length) = self.k, combiner_of(stage), stage.steps.values()
         assert combine is not None
         width = min(LANES, 1 << (static(length) or LANES).bit_length() - 1)
@@ -298,16 +302,15 @@ class _Writer:
         done = length // width * width
         while lane.width > 1:
             lane = _Lane(lane.index, lane.width // 2)
-            totals = self._keep(
-                combine(totals[lane.index], totals[lane.index + lane.width]), lane
-            ).source
+            folded = combine(totals[lane.index], totals[lane.index + lane.width])
+            totals = self._keep(folded, lane).source
             if lane.width > 1 and left & lane.width:
                 self._accumulate(stage, totals, [*index, done + lane.index], lane)
                 done += lane.width
         k.store(self.storage[stage.output], index, combine(rest.get(), self._keep(totals[0], None)))
 
     def _reduce_rows(self, stage: Stage, *outer: Expr) -> None:
-        """A short row of elements."""
+        """Reduces to a short row of elements, in vectors."""
         pieces = [
             (start, lane, self._accumulator(stage, lane)) for start, lane in self._row_pieces(stage)
         ]
@@ -319,7 +322,7 @@ class _Writer:
             self._store_lanes(self.storage[stage.output], index, totals[lane.index], lane)
 
     def _reduce_tile(self, stage: Stage, *index: Expr) -> None:
-        """A stretch of a row of any length."""
+        """Reduces to a stretch of a row of any length."""
         k, outer, first = self.k, index[:-1], index[-1] * _TILE
         count = minimum(stage.output.shape[-1] - first, _TILE)
         totals = k.local([_TILE], dtype_of(stage.initial))

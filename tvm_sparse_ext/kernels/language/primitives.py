@@ -272,6 +272,7 @@ class Primitives(Builder, ABC):
         return self.partition_point(0, count, lambda i: key(i) < wanted)
 
     def partition_point(self, begin: Dim, end: Dim, is_before: Item) -> Expr:
+        """The first position in [begin, end) where `is_before` fails, or `end`, by bisection."""
         low, high = self.cell(begin), self.cell(end)
         with self.while_(low.peek() < high.peek()):
             middle = self.let(tirx.shift_right(low.get() + high.get(), 1))

@@ -26,6 +26,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {}
 
 
 def listed(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    """Adds a function to `FUNCTIONS`, under its own name."""
     FUNCTIONS[function.__name__] = function
     return function
 
@@ -35,6 +36,7 @@ def result_dtype(function: str, dtype: str) -> str:
 
 
 def like(value: float, model: Expr) -> Expr:
+    """A constant with the dtype of `model`."""
     return const(value, dtype_of(model))
 
 
@@ -78,7 +80,7 @@ def multiply(x: Expr, y: Expr) -> Expr:
 
 
 def flushed(x: Expr) -> Expr:
-    """Zero for a denormal. Arithmetic sees to that itself; choices and the C library do not."""
+    """`x`, or zero for a denormal. Arithmetic sees to that; choices and the C library do not."""
     return multiply(x, like(1, x)) if is_float(dtype_of(x)) else x
 
 
@@ -99,7 +101,7 @@ def absolute(x: Expr) -> Expr:
 
 @listed
 def not_equal(x: Expr, y: Expr) -> Expr:
-    """TVM's own is false for NaN, and does not compile for bool."""
+    """Whether two values differ. TVM's own is false for NaN, and does not compile for bool."""
     if dtype_of(x) == "bool":
         return x ^ y
     return any_of(is_nan(x), is_nan(y), negate(equal(widen(x), widen(y))))
@@ -131,7 +133,8 @@ def divide_no_nan(x: Expr, y: Expr) -> Expr:
 def c_function(name: str, *operands: Expr) -> Expr:
     """A function of the C library, which CUDA has too."""
     dtype = dtype_of(operands[0])
-    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
+    suffix = "f" if dtype == "float32" else ""
+    return tirx.call_pure_extern(dtype, name + suffix, *operands)
 
 
 def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
@@ -146,6 +149,7 @@ def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
 
 
 def _rounded_up(remainder: Expr, y: Expr) -> Expr:
+    """Whether truncating a quotient has rounded it up, given the remainder and the divisor."""
     zero = like(0, y)
     return all_of(negate(equal(remainder, zero)), not_equal(remainder < zero, y < zero))
 
@@ -246,7 +250,8 @@ def erf(x: Expr) -> Expr:
 
 @listed
 def tanh(x: Expr) -> Expr:
-    return tirx.tanh(x) if dtype_of(x) == "float32" else c_function("tanh", x)  # TVM's cancels
+    # TVM's own loses digits to cancellation. That of float32 has a vector form.
+    return tirx.tanh(x) if dtype_of(x) == "float32" else c_function("tanh", x)
 
 
 @listed
@@ -277,7 +282,7 @@ def power(x: Expr, y: Expr) -> Expr:
 
 @listed
 def clip(x: Expr, low: Expr, high: Expr) -> Expr:
-    """A bound that is NaN does not apply."""
+    """`x`, kept between two bounds. A bound that is NaN does not apply."""
     capped = select(high < x, high, x)
     return flushed(select(capped < low, low, capped))
 
@@ -307,6 +312,7 @@ FUNCTIONS.update(
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The value of a polynomial whose constant term comes first."""
     result = like(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + like(coefficient, x)

@@ -65,7 +65,7 @@ def _read_stage(statement: tirx.Stmt) -> Stage | None:
 
 
 def read_stages(function: tirx.PrimFunc) -> list[Stage] | None:
-    """None for a kernel that is written by hand, or scheduled already."""
+    """The stages of a kernel, or None if it is written by hand or scheduled already."""
     if not isinstance(function.body, s_tir.SBlockRealize):
         return None
     root = function.body.block

@@ -38,7 +38,7 @@ def _either(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
 
 
 def _angle(rise: Expr, run: Expr) -> Expr:
-    """That of a point whose coordinates are not negative."""
+    """The angle of a point whose coordinates are not negative."""
     is_steep = rise > run
     low, high = _either(is_steep, run, rise), _either(is_steep, rise, run)
     # Turned back by 45 degrees where that brings it below 22.5, so that the series is short.
@@ -87,7 +87,7 @@ def acos(x: Expr) -> Expr:
 
 
 def _half_exp(size: Expr) -> Expr:
-    """In two factors, since it is finite where the exponential is not."""
+    """Half of the exponential. It is in two factors, to stay finite where the whole is not."""
     root = tirx.exp(size * like(0.5, size))
     return multiply(root, like(0.5, size)) * root
 
@@ -108,9 +108,8 @@ def sinh(x: Expr) -> Expr:
 def _log_beside(size: Expr, excess: Expr) -> Expr:
     """`log(1 + excess)`, which for a large size is `log(2 * size)`."""
     is_large = size > like(1e9, size)
-    return log1p(select(is_large, size, excess)) + select(
-        is_large, like(math.log(2), size), like(0, size)
-    )
+    logarithm = log1p(select(is_large, size, excess))
+    return logarithm + select(is_large, like(math.log(2), size), like(0, size))
 
 
 @_for_float32

@@ -24,7 +24,7 @@ def _in_place(value: Expr) -> Expr:
 
 
 def _within(x: Expr, low: float, high: float, keep: Keep) -> Expr:
-    """NaN stays NaN. Each choice is one instruction."""
+    """`x`, kept between two bounds. NaN stays NaN, and each choice is one instruction."""
     capped = keep(select(like(high, x) < x, like(high, x), x))
     return keep(select(capped < like(low, x), like(low, x), capped))
 
@@ -38,12 +38,12 @@ def _split_exp(x: Expr, highest: float, keep: Keep) -> tuple[Expr, Expr]:
 
 
 def _two_to(rounded: Expr) -> Expr:
-    """For a power up to 127. That of -127 is zero."""
+    """Two to a power from `_split_exp`, of 127 at most. A power of -127 gives zero."""
     return tirx.reinterpret("float32", tirx.reinterpret("int32", rounded) << 23)
 
 
 def exp(x: Expr, keep: Keep = _in_place) -> Expr:
-    """Within 2 ulp, and zero where it would be denormal."""
+    """The exponential, within 2 ulp, and zero where it would be denormal."""
     series, rounded = _split_exp(x, 89, keep)
     # 2^128 alone overflows before the result does, so that is 2^127 times 2.
     capped = tirx.min(rounded, like(_ROUNDER + 127, x))
@@ -77,7 +77,8 @@ def tanh(x: Expr, keep: Keep = _in_place) -> Expr:
 
 
 def to_bfloat16(x: Expr) -> Expr:
-    """Rounded, and still a float32. TVM computes bfloat16 as that, and rounds only to store."""
+    """A float32 rounded to bfloat16, and still a float32. TVM computes bfloat16 as float32, and
+    rounds only to store."""
     bits = tirx.reinterpret("uint32", x)
     rounded = (bits + like(0x7FFF, bits) + (bits >> 16 & like(1, bits))) & like(0xFFFF0000, bits)
     return select(is_nan(x), x, tirx.reinterpret("float32", rounded))

@@ -92,11 +92,8 @@ def merge_rows(left: te.Tensor, right: te.Tensor) -> list[te.Tensor]:
             ends = [k.cell(select(piece > 0, size, 0)) for size in (lefts, rights)]
             with k.if_(all_of(piece > 0, piece * _MERGE_RUN < lefts, piece < pieces)):
                 for end, rows in zip(ends, (left, right), strict=True):
-                    end.set(
-                        k.partition_point(
-                            0, rows.shape[0], _is_before(rows, left, piece * _MERGE_RUN, columns)
-                        )
-                    )
+                    is_before = _is_before(rows, left, piece * _MERGE_RUN, columns)
+                    end.set(k.partition_point(0, rows.shape[0], is_before))
             return [end.get() for end in ends]
 
         def merge(piece: Expr) -> None:
@@ -130,7 +127,7 @@ def search_sorted(bounds: te.Tensor, values: te.Tensor, right: bool) -> te.Tenso
             return any_of(bound <= value, is_nan(value), is_nan(bound)) if right else bound < value
 
         def search(row: Expr, group: Expr) -> None:
-            """A group of searches in step, so that no branch depends on the data."""
+            """Runs a group of searches in step, so that no branch depends on the data."""
             first, rest = k.let(group * _SEARCH_GROUP), k.cell(bounds.shape[1])
             end = k.let(tirx.min(first + _SEARCH_GROUP, values.shape[1]))
             with k.loop(first, end) as column:
@@ -164,4 +161,5 @@ def descending_keys(data: te.Tensor) -> te.Tensor:
 
 
 def remainders(positions: te.Tensor, length: Dim) -> te.Tensor:
+    """Row-major positions in a matrix with rows of `length`, as columns of their own rows."""
     return injective("remainders", positions.shape, lambda row, i: positions[row, i] - row * length)

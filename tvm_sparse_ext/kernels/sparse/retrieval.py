@@ -38,10 +38,8 @@ class _Retrieval(Tiles):
         self._blocks = k.let((self.rows + self.block_rows - 1) // self.block_rows)
         self._shares = k.let(clamp(_LEAST_TASKS // divisor(self._blocks), 1, _LEAST_TASKS))
         size = self._shares * self.rows * count
-        self._keys, self._columns = (
-            k.scratch([size], key_dtype(self.dtype)),
-            k.scratch([size], "int64"),
-        )
+        self._keys = k.scratch([size], key_dtype(self.dtype))
+        self._columns = k.scratch([size], "int64")
 
     def _winners(self, share: Dim, row: Expr) -> Winners:
         start = (share * self.rows + row) * self._count

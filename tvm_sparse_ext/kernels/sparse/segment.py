@@ -45,7 +45,8 @@ def segment_count(segment_ids: te.Tensor, node: str = "") -> te.Tensor:
 
 
 def initial_value(combiner: str, dtype: str, order: str) -> Expr:
-    """TensorFlow's unsorted maximum and minimum start from the finite ends of the type."""
+    """What a segment's accumulator starts from. For TensorFlow's unsorted maximum and minimum, that
+    is a finite end of the type."""
     if order == "any" and combiner in ("max", "min") and dtype == "bfloat16":
         largest = float(ml_dtypes.finfo(dtype).max)  # TVM's is that of float32
         return const(-largest if combiner == "max" else largest, "float32")
@@ -89,9 +90,8 @@ def segment_reduce(
 
         def step(entry: Expr) -> tuple[Callable[[Expr, Expr], Expr], list[Expr]]:
             r, combine = k.let(row(entry)), COMBINERS[combiner]
-            return lambda total, c: combine(total, source[r, c].astype(working)), [
-                const(1)
-            ] * counts
+            addends = [const(1)] if counts else []
+            return lambda total, c: combine(total, source[r, c].astype(working)), addends
 
         def finish(current: Expr, entries: Expr = None) -> Callable[[Expr, Expr], None]:
             def store(total: Expr, column: Expr) -> None:
@@ -119,7 +119,8 @@ def segment_reduce(
         if indices is not None:
             with k.if_(bad_row < count):
                 k.fail(*index_message(k.read(rest[0], bad_row), rows))
-        reduction = Reduction(width, initial, step, finish, ["int64"] * counts, combiner in SUMS)
+        tallies = ["int64"] if counts else []
+        reduction = Reduction(width, initial, step, finish, tallies, combiner in SUMS)
         if order == "sorted":
             k.require(unsorted >= count, *unsorted_message(unsorted))
             k.reduce_segments(count, segment, segments, reduction)

@@ -22,7 +22,8 @@ Order = Callable[[Expr, Expr], Expr]
 
 
 def _heap_sort(k: Primitives, items: Buffer, begin: Expr, count: Expr, precedes: Order) -> None:
-    """The first rounds build the heap. Each later one moves its top to the end."""
+    """Sorts `count` items in place. The first rounds build the heap, and each later one moves its
+    top to the end."""
     building = k.let(count >> 1)
     with k.loop(0, building + maximum(count - 1, 0)) as step:
         size = k.let(count - maximum(step - building + 1, 0))
@@ -57,7 +58,8 @@ def combine_sets(
 
     def body(k: Primitives, values: Buffer, splits: Buffer, *rest: Buffer) -> None:
         *data, out, counts = rest
-        items, k.hides_values = k.scratch(values.shape, "int64"), True
+        items = k.scratch(values.shape, "int64")
+        k.hides_values = True
 
         def precedes(left: Expr, right: Expr) -> Expr:
             if data:

@@ -70,7 +70,7 @@ def _shift(divisor: Expr) -> Expr:
 
 
 def _reciprocal(divisor: Expr) -> Expr:
-    """`(n * reciprocal) >> shift` is `n // divisor` for every n below 2^31."""
+    """The number for which `(n * it) >> _shift(divisor)` is `n // divisor` for n below 2^31."""
     return tirx.truncdiv((const(1) << _shift(divisor)) - 1, maximum(divisor, 1)) + 1
 
 
@@ -141,7 +141,7 @@ def reshape_indices(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) 
 
 
 def _reshape_any_rank(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr) -> te.Tensor:
-    """The same when a rank is high or known only at run time, so that products are reductions."""
+    """`reshape_indices` by reductions, for a rank that is high or known only at run time."""
     entries, prev_rank = sparse_indices.shape
     prev_rank, new_rank = as_index(prev_rank), as_index(new_rank)
     multiply = te.comm_reducer(lambda a, b: a * b, lambda dtype: const(1, str(dtype)))

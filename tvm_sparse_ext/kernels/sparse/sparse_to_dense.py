@@ -27,6 +27,7 @@ def dense_places(sparse_indices: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
     rank = len(sparse_indices.shape)
 
     def place(entry: Expr) -> Expr:
+        # The indices may be a matrix, a vector or a scalar.
         index = [as_index(sparse_indices[(entry, axis)[:rank]]) for axis in range(len(shape))]
         return select(any_of(*map(outside, index, shape)), -1, ravel(index, shape))
 
@@ -41,6 +42,8 @@ def scatter_values(
     validate_indices: bool = True,
     node: str = "",
 ) -> te.Tensor:
+    """A tensor of `default_value` with each entry at its place from `dense_places`. With
+    `validate_indices` the places must increase; without, the last of equal ones wins."""
     entries = places.shape[0]
 
     def body(k: Primitives, places: Buffer, values: Buffer, default: Buffer, out: Buffer) -> None:

@@ -74,7 +74,7 @@ class Winners:
         self._start, self._count = k.let(start), count
 
     def clear(self, floor: Expr | None = None) -> None:
-        """At least `count` of the keys to come must reach the `floor`."""
+        """Empties the heap. At least `count` of the keys to come must reach the `floor`."""
         floor = tirx.min_value(str(self._keys.dtype)) if floor is None else floor
         with self._k.loop(0, self._count) as place:
             self._put(place, (floor, const(_NOBODY)))
@@ -140,8 +140,8 @@ class Winners:
 
 
 def _floor(k: Primitives, key: Callable[[Expr], Expr], length: Dim, count: int, dtype: str) -> Expr:
-    """A key that `count` elements reach, and not many more: that of so many of the largest in each
-    of some groups. It spares the heap the early winners, whose branches cannot be predicted."""
+    """A key that `count` elements reach, and not many more: the `count`th largest of the maxima of
+    some groups. It spares the heap the early winners, whose branches cannot be predicted."""
     lowest = tirx.min_value(dtype)
     largest, ranks = k.local([_GROUPS], dtype), k.local([_GROUPS], dtype)
     with k.lanes(_GROUPS) as i:
@@ -186,8 +186,8 @@ def _rank_short_row(
 
 
 def _rank_in_parts(k: Primitives, data: Buffer, out: Buffer) -> None:
-    """For many slow threads. Each finds the winners of some columns, and then one ranks those. Both
-    steps are as long where there are about as many parts as each has columns for a winner."""
+    """Ranks each row on a GPU. Each thread finds the winners of one part of the columns, and then
+    one ranks those. About `sqrt(length / count)` parts make the two steps equally long."""
     (rows, length), count, dtype = data.shape, out.shape[1], key_dtype(str(data.dtype))
     with k.if_(as_expr(count) > 0):
         parts = k.let(const(1) << (bit_length(k.let(length // divisor(count))) >> 1))
@@ -196,14 +196,14 @@ def _rank_in_parts(k: Primitives, data: Buffer, out: Buffer) -> None:
 
         def rank_part(row: Expr, part: Expr) -> None:
             winners = Winners(k, keys, columns, (row * parts + part) * count, count)
-            winners.clear(None)
+            winners.clear()
             with k.loop(0, (length - part + parts - 1) // parts) as step:
                 column = k.let(part + step * parts)
                 winners.offer(ordered_bits(data[row, column]), column)
 
         def rank_row(row: Expr) -> None:
             winners = Winners(k, best_keys, k.flat(out), row * count, count)
-            winners.clear(None)
+            winners.clear()
             with k.loop(row * parts * count, (row + 1) * parts * count) as i:
                 winners.offer(keys[i], columns[i])
             winners.sort()

@@ -38,8 +38,8 @@ class Automaton(NamedTuple):
     symbols: np.ndarray
     #: What each byte is as the one before a position.
     sides: np.ndarray
-    #: `[state, symbol]`: the state before. 0 is that at the end, and the last symbol a byte that
-    #: continues a character.
+    #: `[state, symbol]`: the state one byte earlier. State 0 is that at the end of the string, and
+    #: the last symbol is a byte that continues a character.
     backward: np.ndarray
     #: `[state, side, reader]`: -1 for no match, else the next reader, or 0 where the match ends,
     #: under a bit for each of the marks that is set here. Reader 0 is the start.
@@ -82,7 +82,8 @@ class _Construction:
         return np.fromiter(itertools.chain(*ways), np.int32), origins
 
     def _row(self, viable: np.ndarray, before: int, after: int) -> np.ndarray:
-        """Given which readers can go on at a position. Number 0, the end of a match, always can."""
+        """A row of `forward`, given which readers can go on at a position. Number 0, the end of a
+        match, always can."""
         ways, origins = self._ways(before, Beside.OTHER if after == _INSIDE else after)
         is_open = (
             viable[ways & MOST_CHARACTERS] if after != _INSIDE else ways & MOST_CHARACTERS == 0
@@ -141,7 +142,6 @@ class _Construction:
 
 
 def automaton_of(pattern: Pattern, groups: Sequence[int] = ()) -> Automaton:
-    """The marks are the starts and the ends of these groups, in turn."""
-    return _Construction(
-        pattern, [2 * group + end for group in groups for end in (0, 1)]
-    ).automaton()
+    """The tables for a pattern. Its marks are the starts and the ends of `groups`, in turn."""
+    marks = [2 * group + end for group in groups for end in (0, 1)]
+    return _Construction(pattern, marks).automaton()

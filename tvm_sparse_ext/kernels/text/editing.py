@@ -65,7 +65,7 @@ def strip(data: te.Tensor, spans: te.Tensor) -> te.Tensor:
 
 
 def count_characters(data: te.Tensor, spans: te.Tensor) -> te.Tensor:
-    """The bytes of each string that do not continue a character of UTF-8."""
+    """The number of bytes in each string that do not continue a character of UTF-8."""
 
     def visit(k: Primitives, i: Expr, text: String, out: Buffer) -> None:
         count = k.cell(0)
@@ -127,9 +127,8 @@ def substring(
         return valid.get()
 
     operands, fault = [data, spans, first, lengths], "is too short for its position"
-    return for_each_string("substring", operands, [(spans.shape, "int64")], visit, 1, fault, node)[
-        0
-    ]
+    outputs = [(spans.shape, "int64")]
+    return for_each_string("substring", operands, outputs, visit, 1, fault, node)[0]
 
 
 def _each_token(
@@ -246,7 +245,8 @@ def leading_bytes(data: te.Tensor, spans: te.Tensor, width: Dim) -> te.Tensor:
     """A row of `width` bytes for each string, which is cut off or padded with zeros."""
 
     def visit(k: Primitives, i: Expr, text: String, out: Buffer) -> None:
-        with k.loop(0, kept := k.let(minimum(text.length, width))) as j:
+        kept = k.let(minimum(text.length, width))
+        with k.loop(0, kept) as j:
             k.store(out, [i, j], text.data[text.start + j])
         with k.loop(kept, width) as j:
             k.store(out, [i, j], 0)

@@ -74,7 +74,8 @@ class _Reader(WireReader):
     def values(self, feature: String, dtype: str, visit: Callable[[Expr], None]) -> None:
         """Calls `visit` with each value of a Feature that is not empty and is of this kind."""
         k, end = self.k, self.k.let(feature.end)
-        self.position.set(feature.start + (dtype != STEPS))
+        tag_bytes = 0 if dtype == STEPS else 1
+        self.position.set(feature.start + tag_bytes)
         if dtype in ("string", STEPS):
             stop = end if dtype == STEPS else self.end_of(self.varint(end), end)
             with k.while_(self.position.peek() < stop):
@@ -127,10 +128,8 @@ def locate_features(
             reader.is_strict = part != "example"
 
             def note(key: Expr, value: Expr) -> None:
-                place, feature = (
-                    find_string(k, table, String.at(k, data, key)),
-                    String.at(k, data, value),
-                )
+                place = find_string(k, table, String.at(k, data, key))
+                feature = String.at(k, data, value)
                 with k.if_(place >= 0):
                     if part != "example":
                         k.store(spans, [place, row], value)
@@ -155,8 +154,9 @@ def locate_features(
             else:
                 tag = _FIELD_2 if part == "lists" else _FIELD_1
                 reader.features(String.at(k, data, records[row]), tag, note)
+            count_items = _count_steps if part == "lists" else _count_values
             with k.loop(0, width) as place:
-                count, fits = (_count_steps if part == "lists" else _count_values)(
+                count, fits = count_items(
                     reader,
                     String.at(k, data, spans[place, row]),
                     [k.let(rules[place, int(c)]) for c in Rule],
@@ -197,7 +197,7 @@ def locate_features(
 
 
 def _is_present(feature: String) -> Expr:
-    """Whether the record has it, although it may be empty: nothing starts at 0 but the record."""
+    """Whether the record has a feature, even an empty one. Only a record can start at byte 0."""
     return feature.start > 0
 
 

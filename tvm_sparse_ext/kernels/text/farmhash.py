@@ -8,12 +8,12 @@ from .spans import String
 
 
 def uint64(value: int) -> Expr:
+    """A uint64 constant, modulo 2^64."""
     value %= 2**64
-    return (
-        const(value, "uint64")
-        if value < 2**31
-        else tirx.reinterpret("uint64", const(value - (value >> 63 << 64)))
-    )
+    if value < 2**31:
+        return const(value, "uint64")
+    as_signed = value - 2**64 if value >= 2**63 else value
+    return tirx.reinterpret("uint64", const(as_signed))
 
 
 _K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F

@@ -20,7 +20,7 @@ _MURMUR_SEED = 0xDECAFCAFFE
 
 
 def _tail(k: Builder, text: String) -> Expr:
-    """The bytes after the last whole word, as one."""
+    """The bytes after the last whole word, as one word."""
     word, whole = k.cell(uint64(0)), k.let(text.length & -8)
     with k.loop(0, text.length - whole) as i:
         word.set(word.get() | text.word(whole + i, 1) << (8 * i).astype("uint64"))
@@ -39,10 +39,8 @@ def _sip_hash(k: Primitives, text: String, key: Sequence[int]) -> Expr:
                 v[b].set(h.rotate(v[b].get(), 64 - turn) ^ total)
                 v[a].set(h.rotate(total, 32) if b == 1 else total)
 
-    words, last = (
-        k.let(text.length >> 3),
-        _tail(k, text) | text.length.astype("uint64") << uint64(56),
-    )
+    words = k.let(text.length >> 3)
+    last = _tail(k, text) | text.length.astype("uint64") << uint64(56)
     with k.loop(0, words + 1) as i:
         word = k.cell(tirx.if_then_else(i < words, text.word(8 * i), last)).get()
         v[3].set(v[3].get() ^ word)

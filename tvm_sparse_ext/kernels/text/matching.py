@@ -31,7 +31,7 @@ Rewrite = Sequence[int]
 
 
 def _character(k: Builder, text: String, offset: Expr) -> tuple[Expr, Expr]:
-    """As RE2 reads it, with its stand-ins, and the bytes that it takes."""
+    """The character at an offset as RE2 reads it, or its stand-in, and the bytes that it takes."""
     code, length = decode_utf8(k, text, offset, is_strict=False)
     least = select(equal(length, 4), 0x10000, select(equal(length, 3), 0x800, 0))
     code = k.let(select(code < 0, INVALID, select(any_of(code < least, code > LOOSE), LOOSE, code)))
@@ -51,7 +51,8 @@ def scan_pattern(
     """For each position of each string, its end included, `state * side_count + side`."""
 
     def visit(k: Primitives, i: Expr, text: String, starts: Buffer, *rest: Buffer) -> None:
-        (symbols, sides, backward, out), first, state = rest, k.let(starts[i]), k.cell(0)
+        symbols, sides, backward, out = rest
+        first, state = k.let(starts[i]), k.cell(0)
         with k.loop(0, text.length) as back:
             offset = k.let(text.length - 1 - back)
             byte = k.let(text.byte(offset))
@@ -89,7 +90,8 @@ def _replace(
     rewrite: Rewrite,
     is_global: bool,
 ) -> None:
-    k, first, mark_count = sink.k, sink.k.let(starts[i]), max(0, -2 * (min(rewrite, default=0) + 1))
+    k, first = sink.k, sink.k.let(starts[i])
+    mark_count = max(0, -2 * (min(rewrite, default=0) + 1))  # two for each marked group
     position, last_end = k.cell(0), k.cell(-1)
 
     def way(offset: Expr, reader: Dim) -> Expr:
@@ -124,7 +126,8 @@ def _replace(
             with k.else_():
                 for piece in rewrite:
                     if piece < 0:
-                        sink.copy(text, *ends[-2 * (piece + 1) :][:2])
+                        group = -1 - piece
+                        sink.copy(text, ends[2 * group], ends[2 * group + 1])
                     else:
                         sink.put(piece)
                 position.set(ends[1])
@@ -137,7 +140,8 @@ def replaced_lengths(
     """The length of each result of `replace_matches`."""
 
     def visit(k: Primitives, i: Expr, text: String, *buffers: Buffer) -> None:
-        _replace(sink := Sink(k), i, text, *buffers[:-1], **options)
+        sink = Sink(k)
+        _replace(sink, i, text, *buffers[:-1], **options)
         k.store(buffers[-1], i, sink.end.get())
 
     return for_each_string(

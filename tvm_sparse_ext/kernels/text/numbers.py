@@ -1,6 +1,5 @@
 """Reads numbers and CSV records as TensorFlow does."""
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -41,10 +40,11 @@ class _Scanner:
 
     def accept(self, word: str, applies: Expr | bool = True) -> Expr:
         """Moves past the word, in either case, if it comes next, and gives whether it does."""
-        pairs = (
-            (self.peek(i) | 32 * letter.isalpha(), ord(letter)) for i, letter in enumerate(word)
+        matches = (
+            equal(self.peek(i) | (32 if letter.isalpha() else 0), ord(letter))
+            for i, letter in enumerate(word)
         )
-        found = self.k.let(all_of(applies, *itertools.starmap(equal, pairs)))
+        found = self.k.let(all_of(applies, *matches))
         self.position.add(select(found, len(word), 0))
         return found
 
@@ -97,10 +97,8 @@ def _integer(s: _Scanner, dtype: str) -> tuple[Expr, Expr]:
 
 def _scaled(k: Builder, digits: Expr, exponent: Expr, is_hexadecimal: Expr) -> Expr:
     """`digits` times a power of ten, or of two. It is correctly rounded where both are exact."""
-    value, left = (
-        k.cell(digits.astype("float64")),
-        k.cell(minimum(maximum(exponent, -exponent), 2000)),
-    )
+    value = k.cell(digits.astype("float64"))
+    left = k.cell(minimum(maximum(exponent, -exponent), 2000))
     with k.while_(left.peek() > 0):
         factor, step = k.cell(const(1, "float64")), k.let(minimum(left.get(), _EXACT_POWER))
         for bit in range(_EXACT_POWER.bit_length()):
@@ -114,6 +112,7 @@ def _scaled(k: Builder, digits: Expr, exponent: Expr, is_hexadecimal: Expr) -> E
 
 
 def _finite(s: _Scanner) -> tuple[Expr, Expr]:
+    """The float64 that decimal or hexadecimal digits spell, and whether they are well formed."""
     k, is_hexadecimal = s.k, s.accept("0x")
     base, weight = k.let(select(is_hexadecimal, 16, 10)), k.let(select(is_hexadecimal, 4, 1))
     digits, exponent, written = k.cell(0), k.cell(0), k.cell(0)
@@ -125,7 +124,8 @@ def _finite(s: _Scanner) -> tuple[Expr, Expr]:
 
     count = k.cell(s.digits(base, append))
     with k.if_(s.accept(".")):
-        count.add(fraction := s.digits(base, append))
+        fraction = s.digits(base, append)
+        count.add(fraction)
         exponent.add(-fraction * weight)
     with k.if_(any_of(s.accept("e", negate(is_hexadecimal)), s.accept("p", is_hexadecimal))):
         is_negative = s.sign()
@@ -138,6 +138,7 @@ def _finite(s: _Scanner) -> tuple[Expr, Expr]:
 
 
 def _real(s: _Scanner, dtype: str) -> tuple[Expr, Expr]:
+    """The floating-point number, and whether the whole text is one."""
     k, is_negative = s.k, s.sign()
     size, valid = k.cell(const(math.inf, "float64")), k.cell(True)
     with k.if_(s.peek() <= ord("9")):
@@ -152,9 +153,8 @@ def _real(s: _Scanner, dtype: str) -> tuple[Expr, Expr]:
             with k.if_(s.accept("(")):
                 advance(k, s.position, lambda i: is_word(k.let(s.text.peek(i))))
                 valid.set(all_of(valid.get(), s.accept(")")))
-    return select(is_negative, -size.get(), size.get()).astype(dtype), all_of(
-        valid.get(), s.is_done()
-    )
+    number = select(is_negative, -size.get(), size.get()).astype(dtype)
+    return number, all_of(valid.get(), s.is_done())
 
 
 def is_word(byte: Expr) -> Expr:
@@ -169,9 +169,8 @@ def to_number(
     """Each string as a number. White space may stand around it."""
 
     def visit(k: Primitives, i: Expr, text: String, out: Buffer) -> Expr:
-        value, valid = (_real if is_float(dtype) else _integer)(
-            _Scanner(k, stripped(k, text)), dtype
-        )
+        parse = _real if is_float(dtype) else _integer
+        value, valid = parse(_Scanner(k, stripped(k, text)), dtype)
         k.store(out, i, value)
         return any_of(valid, all_of(allows_empty, equal(text.length, 0)))
 
@@ -222,7 +221,8 @@ def split_csv(
         s, end, count, valid = _Scanner(k, text), k.cell(starts[i]), k.cell(0), k.cell(True)
         with k.while_(all_of(valid.peek(), s.position.peek() < text.length, count.peek() < width)):
             with k.if_(negate(any_of(s.accept("\r"), s.accept("\n")))):
-                valid.set(_csv_field(s, sink := Sink(k, out, end.get()), delimiter, quotes))
+                sink = Sink(k, out, end.get())
+                valid.set(_csv_field(s, sink, delimiter, quotes))
                 k.store(fields, [count.get(), i], sink.span())
                 end.set(sink.end.get())
                 count.add(1)

@@ -67,7 +67,7 @@ def _compiled(pattern: str) -> Any:
 
 @functools.cache
 def _all_characters() -> tuple[bytes, np.ndarray]:
-    """In UTF-8, and the offset of each."""
+    """Every code point in UTF-8, then a sequence for `LOOSE`, and the offset of each."""
     text = np.arange(CODE_POINTS, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     data = text.encode(errors="surrogatepass") + b"\xe0\x80\x80"
     return data, np.flatnonzero(np.frombuffer(data, np.uint8) >> 6 != 2)
@@ -124,7 +124,7 @@ def _repeated(part: Part, least: int, most: int | None, is_lazy: bool) -> Part:
 
 
 class Pattern:
-    """`start` is the first state, and `readers` are those that read a character."""
+    """A pattern's graph: `start` is the first state, and `readers` each read a character."""
 
     def __init__(self, pattern: str, is_whole: bool = False) -> None:
         try:
@@ -165,9 +165,8 @@ class Pattern:
             if not parts:
                 raise UnsupportedOpError("with a pattern that repeats an empty quotation")
             is_lazy = (len(repeat) > 1 and repeat.endswith("?")) != ("U" in flags)
-            counts = {"*": "0,", "+": "1,", "?": "0,1"}.get(repeat[0], repeat.strip("{}?")).split(
-                ","
-            )
+            shorthands = {"*": "0,", "+": "1,", "?": "0,1"}
+            counts = shorthands.get(repeat[0], repeat.strip("{}?")).split(",")
             parts[-1] = _repeated(
                 parts[-1], int(counts[0]), int(counts[-1]) if counts[-1] else None, is_lazy
             )

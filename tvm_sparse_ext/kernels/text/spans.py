@@ -25,7 +25,7 @@ class String(NamedTuple):
 
     @classmethod
     def at(cls, k: Builder, data: Buffer, value: Expr) -> "String":
-        """No span, however it was made, leads outside `data`."""
+        """The string at a span. No span, however it was made, leads outside `data`."""
         value, size = k.let(value), data.shape[0]
         start = k.let(clamp(spans.span_parts(value)[0], 0, size))
         return cls(data, start, k.let(minimum(span_length(value), size - start)))
@@ -35,7 +35,7 @@ class String(NamedTuple):
         return self.start + self.length
 
     def byte(self, offset: Dim) -> Expr:
-        """As an int64. It must lie inside the string."""
+        """The byte at an offset inside the string, as an int64."""
         return self.data[self.start + offset].astype("int64")
 
     def peek(self, offset: Expr) -> Expr:

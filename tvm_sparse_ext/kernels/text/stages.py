@@ -58,8 +58,9 @@ class Sink:
 
     def put(self, *values: Dim) -> None:
         end = self.end.get()
-        for offset, value in enumerate(values if self._out is not None else ()):
-            self.k.store(self._out, end + offset, as_expr(value).astype("uint8"))
+        if self._out is not None:
+            for offset, value in enumerate(values):
+                self.k.store(self._out, end + offset, as_expr(value).astype("uint8"))
         self.end.set(end + len(values))
 
     def copy(
@@ -73,7 +74,7 @@ class Sink:
         self.end.set(first + count)
 
     def span(self) -> Expr:
-        """That of all that has been appended."""
+        """The span of all that has been appended."""
         return span(self.start, self.end.get() - self.start)
 
 
@@ -92,7 +93,8 @@ def rewriting_strings(
 
     def visit(k: Primitives, i: Expr, text: String, starts: Buffer, *rest: Buffer) -> None:
         *others, out, made = rest
-        rewrite(sink := Sink(k, out, starts[i]), i, text, *others)
+        sink = Sink(k, out, starts[i])
+        rewrite(sink, i, text, *others)
         k.store(made, i, sink.span())
 
     outputs = [([size], "uint8"), (spans.shape, "int64")]
@@ -117,7 +119,7 @@ def is_space(byte: Expr) -> Expr:
 
 
 def stripped(k: Builder, text: String) -> String:
-    """Without the ASCII white space at its ends."""
+    """The string without the ASCII white space at its ends."""
     begin, end = k.cell(0), k.cell(text.length)
     advance(k, begin, lambda i: is_space(k.let(text.peek(i))))
     first = begin.get()

@@ -39,6 +39,7 @@ def _each(k: Primitives, out: Buffer, value: Callable[[Expr], Expr], cost: int) 
 
 
 def string_spans(data: te.Tensor, ends: te.Tensor, node: str = "") -> te.Tensor:
+    """The spans of strings that lie end to end in `data`, after checking their `ends`."""
     count, size = product(ends.shape), data.shape[0]
 
     def body(k: Primitives, ends: Buffer, _data: Buffer, out: Buffer) -> None:
@@ -72,6 +73,8 @@ def string_ends(spans: te.Tensor) -> list[te.Tensor]:
 
 
 def join_strings(data: te.Tensor, spans: te.Tensor, ends: te.Tensor, size: Dim) -> te.Tensor:
+    """The bytes of the strings end to end, at the `ends` that `string_ends` gave."""
+
     def body(k: Primitives, data: Buffer, spans: Buffer, ends: Buffer, out: Buffer) -> None:
         flat, stops = k.flat(spans), k.flat(ends)
 
@@ -229,7 +232,7 @@ def first_equal_strings(spans: te.Tensor, data: te.Tensor) -> list[te.Tensor]:
             return String.at(k, data, spans[i])
 
         def confirm(i: Expr) -> Expr:
-            """Different strings may have one hash."""
+            """The first string that really equals this one, since others may share its hash."""
             first = k.cell(firsts[i])
             with k.if_(first.get() < i):
                 advance(k, first, lambda j: negate(are_equal(k, text(j), text(i))))

@@ -47,7 +47,8 @@ def decode_utf8(
 ) -> tuple[Expr, Expr]:
     """The character at an offset inside the string, or -1, and the bytes that it takes. Unless it
     `is_strict`, any lead byte with enough continuations counts."""
-    code, length = k.cell(lead := k.let(text.byte(offset))), k.cell(1)
+    lead = k.let(text.byte(offset))
+    code, length = k.cell(lead), k.cell(1)
     with k.if_(lead >= 0x80):
         wanted = k.let(select(lead >= 0xF0, 4, select(lead >= 0xE0, 3, 2)))
         code.set(select(is_between(lead, 0xC2, 0xF4), lead & (const(0x7F) >> wanted), -1))
@@ -66,7 +67,7 @@ def decode_utf8(
 
 
 def _big_endian(k: Builder, text: String, offset: Expr, size: int) -> Expr:
-    """Negative if the string ends too soon."""
+    """The number in `size` bytes at an offset, which is negative if the string ends too soon."""
     return k.let(
         functools.reduce(lambda word, i: word << 8 | text.peek(offset + i), range(size), const(0))
     )
@@ -228,15 +229,12 @@ def look_up(table: Buffer, code: Expr) -> Expr:
 def case_tables(
     case: str, change: Callable[[str, list[str]], list[str]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For `lower` or `upper`, a `character_table` of rows, and those: what a character becomes, as
-    three numbers that end with zeros, and how it bears on a sigma next to it. `change(case, texts)`
-    shows what to do."""
+    """The tables for `lower` or `upper`: a `character_table` of row numbers, and the rows. A row
+    has what a character becomes, as three numbers padded with zeros, and how it bears on a sigma
+    next to it. `change(case, texts)` shows what to do."""
     # The other planes have no case.
-    letters = [
-        *map(
-            chr, itertools.chain(range(1, 0xD800), range(0xE000, 0x20000), range(0xE0000, 0xE0200))
-        )
-    ]
+    code_points = itertools.chain(range(1, 0xD800), range(0xE000, 0x20000), range(0xE0000, 0xE0200))
+    letters = list(map(chr, code_points))
     contexts = (
         change("lower", [f"{before}{own}{chr(_SIGMA)}" for own in letters]) for before in " a"
     )
@@ -245,7 +243,11 @@ def case_tables(
     for own, changed, *words in zip(letters, change(case, letters), *contexts, strict=True):
         codes = [*map(ord, changed if changed != own else ""), 0, 0, 0][:3]
         alone, after_letter = (word.endswith(chr(_FINAL_SIGMA)) for word in words)
-        role = _CASED if alone else _IGNORABLE * after_letter
+        role = 0
+        if alone:
+            role = _CASED
+        elif after_letter:
+            role = _IGNORABLE
         numbers[ord(own)] = rows.setdefault((*codes, role), len(rows))
     return character_table(numbers), np.array(list(rows), np.int32)
 
@@ -259,7 +261,8 @@ def change_case(
     rows: te.Tensor,
     case: str,
 ) -> list[te.Tensor]:
-    """UTF-8 by `case_tables`, in up to three times its bytes. As in TensorFlow, a NUL ends it."""
+    """Changes the case of UTF-8 by `case_tables`, in up to three times its bytes. As in TensorFlow,
+    a NUL ends a string."""
 
     def rewrite(sink: Sink, _i: Expr, text: String, table: Buffer, rows: Buffer) -> None:
         k = sink.k
@@ -279,10 +282,8 @@ def change_case(
         offset, before = k.cell(0), k.cell(0)
         with k.while_(offset.peek() < text.length):
             code, row = read(offset)
-            changed, place = (
-                k.cell(select(rows[row, 0] > 0, as_index(rows[row, 0]), code)),
-                k.cell(0),
-            )
+            changed = k.cell(select(rows[row, 0] > 0, as_index(rows[row, 0]), code))
+            place = k.cell(0)
             if case == "lower":
                 with k.if_(all_of(equal(code, _SIGMA), equal(before.get(), _CASED))):
                     changed.set(select(ends_word(offset.get()), _FINAL_SIGMA, changed.get()))

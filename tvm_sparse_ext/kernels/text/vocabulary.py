@@ -17,7 +17,7 @@ _WORD = 8
 
 
 def build_index(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order to store int64 keys in, and where each of `Primitives.bucket` then starts."""
+    """The order to store int64 keys in, and where each `Primitives.bucket` then starts."""
     bits, mixed = len(keys).bit_length() + 1, keys.view(np.uint64)
     for _ in range(2):
         mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(FIBONACCI % 2**64)
@@ -63,7 +63,7 @@ def string_key(k: Primitives, text: String) -> Expr:
 
 
 def string_keys(data: te.Tensor, spans: te.Tensor) -> te.Tensor:
-    """`string_key` of each, on one thread."""
+    """The `string_key` of each string, computed on one thread."""
 
     def body(k: Primitives, data: Buffer, spans: Buffer, out: Buffer) -> None:
         with k.loop(0, spans.shape[0]) as i:
@@ -73,7 +73,8 @@ def string_keys(data: te.Tensor, spans: te.Tensor) -> te.Tensor:
 
 
 def find_string(k: Primitives, table: Sequence[Buffer], text: String) -> Expr:
-    """`table` is the starts, the `string_key`s, and the bytes and the spans of the strings."""
+    """The place of a string in a table, or -1. `table` is the starts, the `string_key`s, and the
+    bytes and the spans of the strings."""
     starts, keys, data, spans = table
     key = string_key(k, text)
     found = k.cell(find_key(k, starts, keys, key))
@@ -88,7 +89,7 @@ def find_string(k: Primitives, table: Sequence[Buffer], text: String) -> Expr:
 
 
 def find_keys(table: Sequence[te.Tensor], wanted: Sequence[te.Tensor]) -> te.Tensor:
-    """`wanted` is one tensor of integers, or bytes and spans."""
+    """The place of each key in a table, or -1. `wanted` is integers, or bytes and spans."""
 
     def body(k: Primitives, *buffers: Buffer) -> None:
         index, (*data, keys, out) = buffers[: len(table)], buffers[len(table) :]

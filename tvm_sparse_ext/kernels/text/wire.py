@@ -41,11 +41,8 @@ class WireReader:
         value = k.cell(self.peek(end))
         self.position.add(1)
         with k.if_(rarely((value.get() & 128) > 0)):  # a longer one, or the end
-            word, shift, byte = (
-                k.cell((value.get() & 127).astype("uint64")),
-                k.cell(7),
-                k.cell(value.get()),
-            )
+            word = k.cell((value.get() & 127).astype("uint64"))
+            shift, byte = k.cell(7), k.cell(value.get())
             with k.while_(byte.peek() >= 128):
                 byte.set(select(shift.get() < 64, self.peek(end), -1))
                 self.position.add(1)
@@ -63,7 +60,7 @@ class WireReader:
         return self.k.let(self.position.get() + select(fits, length, 0))
 
     def skip(self, length: Dim, end: Expr) -> Expr:
-        """The span of the next `length` bytes."""
+        """Moves past the next `length` bytes, and gives their span."""
         stop = self.end_of(length, end)
         start = self.position.get()
         self.position.set(stop)

@@ -77,7 +77,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Kind:
-    """All that a column's code depends on. Without a layout, a dense operand to be copied."""
+    """All that a column's code depends on. Without a layout it is a dense operand to copy."""
 
     dtype: str
     width: int
@@ -117,12 +117,12 @@ class Entries:
         self.k, self.layout = k, layout
         self.field = fields_of(k, table, job)
         self.ids = array_at(k, self.field(Field.IDS), layout.id_dtype)
-        self.rows: Buffer = layout.row_dtype and array_at(
-            k, self.field(Field.ROWS), layout.row_dtype
-        )
-        self.weights: Buffer = layout.weight_dtype and array_at(
-            k, self.field(Field.WEIGHTS), layout.weight_dtype
-        )
+        self.rows: Buffer = None
+        self.weights: Buffer = None
+        if layout.row_dtype:
+            self.rows = array_at(k, self.field(Field.ROWS), layout.row_dtype)
+        if layout.weight_dtype:
+            self.weights = array_at(k, self.field(Field.WEIGHTS), layout.weight_dtype)
         self.inner = [self.field(Field.INNER_SHAPE + i) for i in range(max(layout.inner_rank, 1))]
 
     def id(self, entry: Expr) -> Expr:
@@ -164,4 +164,5 @@ def fields_of(k: Primitives, table: Buffer, job: Expr) -> Callable[[int], Expr]:
 
 
 def array_at(k: Primitives, address: Expr, dtype: str) -> Buffer:
+    """The memory at an int64 address, as a vector with no practical end."""
     return k.view(address.astype("uint64"), [2**56], dtype)

@@ -39,7 +39,8 @@ _JOBS_PER_BLOCK = 8
 
 
 def _run(k: Primitives, table: Buffer, kinds: Sequence[Kind]) -> None:
-    """`kinds` has one for each job, with equal kinds and equal layouts side by side."""
+    """Runs the jobs, and again after repairing any that are irregular. `kinds` has one for each
+    job, with equal kinds and equal layouts side by side."""
     job_kinds = [
         JobKind(jobs, kind.width, 3 if kind.prefetch else 1, reduction_of(k, kind))
         for kind, jobs in _runs(kinds)
@@ -67,6 +68,7 @@ def _run(k: Primitives, table: Buffer, kinds: Sequence[Kind]) -> None:
 
 
 def _runs(items: Sequence[Any]) -> list[tuple[Any, range]]:
+    """Each run of equal items, as the item and its positions."""
     groups = [list(places) for _, places in itertools.groupby(range(len(items)), items.__getitem__)]
     return [(items[places[0]], range(places[0], places[-1] + 1)) for places in groups]
 

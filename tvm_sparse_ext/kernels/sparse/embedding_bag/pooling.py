@@ -22,6 +22,7 @@ _CACHE_LINE = 64
 
 
 def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[Item, Reduction]]:
+    """The `describe` of a `JobKind`, for the columns of one kind."""
     working, width, pooling = scalar.working_dtype(kind.dtype), kind.width, kind.pooling
     zero, combine = const(0, working), COMBINERS[pooling.combiner]
     initial = initial_value(pooling.combiner, kind.dtype, pooling.order)
@@ -120,6 +121,7 @@ def reduction_of(k: Primitives, kind: Kind) -> Callable[[Buffer, Expr], tuple[It
 
 
 def _share(pooling: Pooling, weight: Expr) -> Expr:
+    """What a weight adds to the total that its bag is divided by, before any root."""
     return weight * weight if pooling.combiner == "sqrtn" else weight
 
 

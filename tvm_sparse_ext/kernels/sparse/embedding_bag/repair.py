@@ -32,11 +32,9 @@ def regularize(k: Primitives, table: Buffer, job: Expr, layout: Layout, address:
     )
     k.require(
         beyond >= given - usable,
-        *(
-            text(Field.ID_TEXT),
-            usable + beyond,
-            " is not an entry of all of indices, ids and weights",
-        ),
+        text(Field.ID_TEXT),
+        usable + beyond,
+        " is not an entry of all of indices, ids and weights",
     )
     bad_row, unsorted, bad_id = k.find(
         usable,
@@ -67,9 +65,9 @@ def _copy_sorted(
     addresses = {field: k.let(address + usable * 8 * words) for field, words in offsets.items()}
     ids = array_at(k, addresses[Field.IDS], layout.id_dtype)
     rows = array_at(k, addresses[Field.ROWS], str(layout.row_dtype))
-    weights: Buffer = layout.weight_dtype and array_at(
-        k, addresses[Field.WEIGHTS], layout.weight_dtype
-    )
+    weights: Buffer = None
+    if layout.weight_dtype:
+        weights = array_at(k, addresses[Field.WEIGHTS], layout.weight_dtype)
 
     def place(entry: Expr) -> None:
         rank = k.let(ranks[entry])
