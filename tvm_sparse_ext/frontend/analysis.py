@@ -14,7 +14,7 @@ _LONGEST_STRIDE = 64
 
 
 def is_total(subgraph: Subgraph) -> bool:
-    """Whether nothing in it can fail or take long, so that it may run where it need not."""
+    """Whether nothing in a subgraph can fail or take long, so that it may run where it need not."""
     return all(
         node.op == "Parameter" or (node.op in CONVERTERS and CONVERTERS[node.op].total)
         for node in with_nested(subgraph.roots)
@@ -22,8 +22,8 @@ def is_total(subgraph: Subgraph) -> bool:
 
 
 def strides(body: Subgraph) -> dict[int, int]:
-    """The variables of a loop that only count, with what each round adds. 0 is for any variable
-    that stays as it is."""
+    """The variables of a loop that only count, with what each round adds. A variable that stays
+    as it is has a stride of 0."""
     found = {}
     for place, (own, result) in enumerate(zip(body.parameters, body.results, strict=True)):
         node = origin(result).node
@@ -68,7 +68,7 @@ def infer_ranks(order: list[Node]) -> None:
 
 def flatten_unranked(graph: Graph, order: list[Node]) -> dict[str, str]:
     """Makes a vector of an input that may have any rank, if the model treats each of its elements
-    alone and alike. Gives the outputs that then take its shape, each with its name."""
+    alone and alike. Gives, for each output that then has an input's shape, that input's name."""
     found: dict[str, str] = {}
     for name, source in graph.inputs.items():
         if source.attrs["shape"] is not None or not source.attrs.get("takes_any_rank"):
@@ -90,7 +90,7 @@ def flatten_unranked(graph: Graph, order: list[Node]) -> dict[str, str]:
 
 
 def require_known(node: Node) -> None:
-    """Refuses a node that has no converter, or that sets an attribute which that would overlook."""
+    """Refuses a node that has no converter, or that sets an attribute which its converter lacks."""
     if node.op not in CONVERTERS:
         raise UnsupportedOpError(node.attrs.get("reason", ""))
     converter = CONVERTERS[node.op]

@@ -39,6 +39,8 @@ _LARGEST_SIZE = 2**60
 
 
 class Context:
+    """The state of one import: the block builder, what is known of sizes, and the checks."""
+
     def __init__(self, bb: relax.BlockBuilder, step_limit: int = DEFAULT_STEP_LIMIT) -> None:
         self.bb = bb
         #: The most rounds that a loop may take.
@@ -61,13 +63,14 @@ class Context:
         self._named_sizes: list[tuple[Expr, Expr]] = []
         self._shared: dict[Hashable, Any] = {}
         self._int32_values: dict[Expr, str] = {}
-        #: For a size that others have been broadcast to, those.
+        #: For each size that is the result of a broadcast, the sizes that were broadcast to it.
         self._broadcast_from: dict[Hashable, frozenset[Hashable]] = {}
+        #: Values that a branch has changed, each with its earlier `expr` and `elements`.
         self._undo: list[tuple[Value, Expr | None, np.ndarray | None]] = []
 
     @contextmanager
     def branch(self) -> Iterator[None]:
-        """What is emitted or learnt inside does not hold outside."""
+        """Opens a branch. What is emitted or learnt inside it does not hold outside."""
         outside, self._undo, self.tokens = dict(vars(self)), [], []
         self._analyzer, self._int32_values = self._analyzer.clone(), {}
         self.is_conditional = True
@@ -149,7 +152,8 @@ class Context:
         return value.elements
 
     def numbers(self, value: Value) -> np.ndarray:
-        """`elements`, to compute with. They are int64 here, so an int32 must not have wrapped."""
+        """The `elements` of a value, for arithmetic. They are int64 here, so each int32 among
+        them is noted, and `pending_checks` checks that it has not wrapped."""
         elements = self.elements(value)
         if value.dtype == "int32" and not value.is_constant:
             for item in filter(is_expr, elements.flat):
@@ -159,8 +163,8 @@ class Context:
         return elements
 
     def pending_checks(self) -> list[Expr]:
-        """The tokens that the function or the branch must end with. Those int32 are checked here,
-        at once and last, since a check in between would split fused kernels."""
+        """The tokens that the function or the branch must end with. The int32 values that
+        `numbers` noted are checked here, last, since a check in between would split kernels."""
         requirements = [
             Requirement(fits, [f"{node}: the size ", item, " has overflowed int32"])
             for item, node in self._int32_values.items()
@@ -201,11 +205,9 @@ class Context:
         """`on_host`, for a node whose result would be a copy of as many bytes as its operands."""
         arrays = self.on_host(*values)
         small = all(value.fits_on_host for value in values)
-        return (
-            arrays
-            if arrays and (small or self.folding.allows(sum(x.nbytes for x in arrays)))
-            else None
-        )
+        if arrays and (small or self.folding.allows(sum(x.nbytes for x in arrays))):
+            return arrays
+        return None
 
     # Sizes
 
@@ -226,7 +228,7 @@ class Context:
         return len(left) == len(right) and all(map(self.same, left, right))
 
     def note_sizes(self, sizes: Sequence[Dim]) -> None:
-        """Records that these are not negative."""
+        """Records that the symbols among these sizes are not negative."""
         for size in map(_as_size, sizes):
             if tvm.ir.is_prim_var(size) and size not in self._sizes:
                 self._sizes.add(size)
@@ -304,7 +306,7 @@ class Context:
         return self.adopt(self.bb.match_cast(self.tensor(value), tensor_type(shape, value.dtype)))
 
     def reshape(self, value: Value, shape: Sequence[Dim]) -> Value:
-        """`shape` must be known to have as many elements."""
+        """`value` reshaped to `shape`, which must be known to have as many elements."""
         if self.same_shape(value.shape, shape):
             return value
         if value.elements is not None and all(isinstance(size, int) for size in shape):
@@ -314,7 +316,7 @@ class Context:
         return self.apply(relax.op.reshape, value, shape_expr(shape))
 
     def broadcast_to(self, value: Value, shape: Sequence[Dim]) -> Value:
-        """`value` must be known to broadcast to `shape`."""
+        """`value` broadcast to `shape`. It must be known to fit, as nothing is checked."""
         if self.same_shape(value.shape, shape):
             return value
         if value.elements is not None and Value(value.dtype, tuple(shape)).fits_on_host:
@@ -347,7 +349,8 @@ class Context:
         return common
 
     def _sources_of(self, size: Dim) -> frozenset[Hashable]:
-        """Only symbols and numbers have a signature that lasts."""
+        """The sizes that were broadcast to this one, or else itself. Only symbols and numbers
+        have a signature that lasts, so any other size matches nothing."""
         key = _signature([size]) if isinstance(size, int | tirx.Var) else object()
         return self._broadcast_from.get(key, frozenset([key]))
 
@@ -364,7 +367,7 @@ class Context:
 
 
 def _signature(shape: Sequence[Dim]) -> Hashable:
-    """Equal for shapes that have the same sizes, ones aside. Symbols count by identity."""
+    """A key that shapes with the same sizes share, ones aside. Symbols count by identity."""
     return tuple(
         size if isinstance(size, int) else ("at", hash(size)) for size in shape if static(size) != 1
     )

@@ -57,6 +57,7 @@ _OUTPUT_COUNTS = ("num", "num_split", "num_partitions")
 def to_relax(
     graph: Graph, shapes: Shapes | None = None, step_limit: int = DEFAULT_STEP_LIMIT
 ) -> tvm.IRModule:
+    """The module whose `main` computes a graph's outputs. The graph is changed on the way."""
     if not isinstance(step_limit, int) or not 0 <= step_limit <= MOST_STEPS:
         raise InvalidModelError(f"step_limit must be a whole number from 0 to {MOST_STEPS}")
     apply_shapes(graph, shapes or {})
@@ -261,7 +262,7 @@ class _Scope:
 
 
 def _identity(attribute: Any) -> Hashable:
-    """Equal only for attributes that surely mean the same."""
+    """A key that two attributes share only if they surely mean the same."""
     if isinstance(attribute, list | tuple):
         return tuple(map(_identity, attribute))
     return repr(attribute) if isinstance(attribute, str | int | float | None) else id(attribute)

@@ -76,7 +76,7 @@ class Graph:
     outputs: dict[str, Tensor]
     composites: list[Composite] = field(default_factory=list)
     signature_name: str | None = None
-    #: Of a TFLite model, whose tensors have names of their own.
+    #: The name of each tensor of a TFLite model, where tensors have names of their own.
     tensor_names: dict[Tensor, str] = field(default_factory=dict)
 
 

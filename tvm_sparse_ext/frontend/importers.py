@@ -92,8 +92,10 @@ def signature_names(source: Any, tags: Tags | None = None) -> list[str]:
 def is_tflite_source(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        if path.suffix.lower() == ".tflite" or not (path.is_file() and os.access(path, os.R_OK)):
-            return path.suffix.lower() == ".tflite"
+        if path.suffix.lower() == ".tflite":
+            return True
+        if not (path.is_file() and os.access(path, os.R_OK)):
+            return False
         with path.open("rb") as file:
             return is_tflite(file.read(8))
     return isinstance(source, bytes | bytearray | memoryview | tflite.Model)

@@ -18,8 +18,12 @@ from .values import Value
 
 
 def specs_of(groups: dict[str, list[Any]]) -> tuple[TensorSpec, ...]:
-    specs = ((tensor_spec(name, group[0]), len(group) > 1) for name, group in groups.items())
-    return tuple(dataclasses.replace(s, dtype="string") if is_text else s for s, is_text in specs)
+    """The spec of each input or output, from its tensors. One that has two holds strings."""
+    specs = []
+    for name, group in groups.items():
+        spec = tensor_spec(name, group[0])
+        specs.append(dataclasses.replace(spec, dtype="string") if len(group) > 1 else spec)
+    return tuple(specs)
 
 
 def parameters_of(c: Context, graph: Graph, unused: list[str]) -> dict[str, list[relax.Var]]:

@@ -50,9 +50,13 @@ class _Lookup:
             return None
         if node.op == "TFLiteDequantize":
             rows = self._widened(node)
+            if rows is None:
+                return None
             for op, name in (("Sub", "zero_point"), ("Mul", "scale")):
-                operand = rows and self._operand(constant_node(node.attrs[name], "float32"))
-                rows = operand and rows and Node(node.name, op, [rows, operand])[0]
+                operand = self._operand(constant_node(node.attrs[name], "float32"))
+                if operand is None:
+                    return None
+                rows = Node(node.name, op, [rows, operand])[0]
             return rows
         is_cast = node.op == "Cast" and node.attrs["DstT"] == "float32"
         if is_cast and (rows := self._widened(node)):

@@ -14,14 +14,18 @@ from .graph import LOOPS, Graph, Node, Subgraph, Tensor, constant_node
 def drop_unread(graph: Graph) -> None:
     reads = _Reads(graph.outputs.values())
     nothing = constant_node(False, name="unread")
-    for node in filter(lambda node: node.subgraphs, reads.nodes):
+    for node in reads.nodes:
+        if not node.subgraphs:
+            continue
         first = len(node.inputs) - len(node.subgraphs[0].parameters)
         for place, alike in enumerate(zip(*(x.parameters for x in node.subgraphs), strict=True)):
             if reads.nodes.keys().isdisjoint(alike):
                 node.inputs[first + place] = nothing
                 if node.op in LOOPS:
                     node.attrs["body"].results[place] = alike[-1][0]
-        for branch in [] if node.op in LOOPS else node.subgraphs:
+        if node.op in LOOPS:
+            continue
+        for branch in node.subgraphs:
             for port in set(range(len(branch.results))) - reads.ports[branch]:
                 branch.results[port] = nothing
 
@@ -60,7 +64,10 @@ class _Reads:
                 sources = [operands[place]]
                 if is_loop:
                     sources.append(node.attrs["body"].results[place])
-                (self._pending if own in self.nodes else self._sources[own]).extend(sources)
+                if own in self.nodes:
+                    self._pending += sources
+                else:
+                    self._sources[own] += sources
 
     def _visit_port(self, node: Node, port: int) -> None:
         if port >= len(node.subgraphs[-1].results):
@@ -78,6 +85,6 @@ def _require_fit(node: Node) -> None:
     results = [len(subgraph.results) for subgraph in node.subgraphs]
     is_loop = node.op in LOOPS
     fits = results == [1, len(node.inputs)] if is_loop else len(set(results)) == 1
-    operands = len(node.inputs) - (not is_loop)
+    operands = len(node.inputs) if is_loop else len(node.inputs) - 1
     if not fits or any(len(subgraph.parameters) != operands for subgraph in node.subgraphs):
         raise InvalidModelError(f"the subgraphs of {node} do not fit its operands and results")

@@ -38,7 +38,7 @@ class Converter:
     kinds: Collection[Kind]
     #: Whether each element of the result depends on that of each operand alone, as they broadcast.
     elementwise: bool
-    #: If it only moves elements, and so can take strings as spans: the outputs that hold them.
+    #: The outputs that hold strings, if it only moves elements and so can take those as spans.
     moves: Moved | None
     #: Whether the result has the shape of its operand, if it is not `elementwise`.
     keeps_shape: bool

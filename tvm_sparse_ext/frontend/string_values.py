@@ -15,7 +15,7 @@ from .context import Context
 from .registry import CONVERTERS
 from .values import Value
 
-_OBJECT_BYTES = 64
+_OBJECT_BYTES = 64  # about what Python takes for a string, beside its bytes
 
 
 def as_spans(c: Context, value: Value) -> tuple[Value, Value]:
@@ -40,7 +40,8 @@ def from_spans(c: Context, data: Value, spans: Value) -> Value:
         starts, lengths = span_parts(c.elements(spans).ravel())
         if spans.fits_on_host or c.folding.allows(int(lengths.sum()) + _OBJECT_BYTES * len(starts)):
             whole = c.elements(data).tobytes()
-            items = map(whole.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
+            bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+            items = (whole[start:end] for start, end in bounds)
             return Value.of_array(np.fromiter(items, object).reshape(spans.shape))
     return Value("string", spans.shape, parts=(data, spans))
 

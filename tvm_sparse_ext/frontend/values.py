@@ -88,7 +88,7 @@ class Value:
 
     @classmethod
     def of_elements(cls, elements: np.ndarray | Sequence[Dim] | Dim, dtype: str) -> "Value":
-        """Takes the result of NumPy indexing on the elements of other values."""
+        """A value from numbers or symbolic sizes. It is a constant if they all are static."""
         array = object_array(elements)
         if array.dtype == object and dtype != "string":
             numbers = [static(item) if is_expr(item) else item for item in array.flat]

@@ -116,16 +116,16 @@ def decode_raw(
         c.require_all(strings.lengths.apply("Equal", longest).value, "the strings differ in length")
         width = c.size(with_number(c, "Maximum", longest, 0))
     else:
-        c.require(as_expr(width := c.size(length)) > 0, ["the length must be positive"])
+        width = c.size(length)
+        c.require(as_expr(width) > 0, ["the length must be positive"])
     c.require(equal(width % size, 0), ["a length of ", width, f" is no multiple of {size}"])
     *_, count = c.new_shape([*x.shape, c.simplify(width // size)])
     rows = c.reshape(
         strings.apply(op.text.leading_bytes, c.name_size(count * size)), [*x.shape, count, size]
     )
     if not little_endian:
-        rows = window(
-            c, rows, [*[0] * (rows.rank - 1), size - 1], rows.shape, [*[1] * (rows.rank - 1), -1]
-        )
+        lead = rows.rank - 1
+        rows = window(c, rows, [0] * lead + [size - 1], rows.shape, [1] * lead + [-1])
     numbers = cast(c, rows, DstT="bool") if out_type == "bool" else bitcast(c, rows, out_type)
     return c.reshape(numbers, [*x.shape, count])
 

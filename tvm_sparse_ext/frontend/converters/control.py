@@ -29,7 +29,7 @@ def const(c: Context, *, value: Callable[[], np.ndarray]) -> Value:
             return fill(c, Value.of_array(shape), Value.of_array(scalar))
         data, span = as_spans(c, Value.of_array(scalar))
         return from_spans(c, data, fill(c, Value.of_array(shape), span))
-    c.folding.note_constant(array.nbytes * any(array.strides))
+    c.folding.note_constant(array.nbytes if any(array.strides) else 0)
     return Value.of_array(array)
 
 
@@ -48,7 +48,7 @@ def identity(_c: Context, *values: Value) -> list[Value]:
 
 @converter("Switch", "RefSwitch", strings=True, passes_on=True)
 def switch(_c: Context, value: Value, predicate: Value) -> list[Value | None]:
-    """The reader has made an `If` of those that a Merge follows."""
+    """A Switch on a constant. The reader has made an `If` of those that a Merge follows."""
     expect(predicate.is_constant, "what it gives exists in only one branch of a conditional")
     return [None, value] if predicate.elements else [value, None]
 
@@ -62,7 +62,7 @@ def if_(
 
 @converter(*CASES, strings=True, kinds=list(Kind))
 def case(c: Context, index: Value, *operands: Value, branches: Sequence[Body]) -> list[Value]:
-    """An index that is out of range takes the last branch."""
+    """A Case as a tree of conditionals. An index that is out of range takes the last branch."""
     expect(index.rank == 0, "the index must be a scalar")
     last = len(branches) - 1
     valid = choose(c, "Less", index, 0, c.scalar(last, index.dtype), index)

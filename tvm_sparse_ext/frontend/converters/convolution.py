@@ -40,11 +40,9 @@ class _Windows:
         self._c, self._order = c, [data_format.index(axis) for axis in "NHWC"]
         self._strides, self._dilations = self.in_plane(strides), self.in_plane(dilations)
         self._is_same = padding == "SAME"
-        pairs = (
-            list(zip(explicit[::2], explicit[1::2], strict=True))
-            if padding == "EXPLICIT"
-            else [(0, 0)] * 4
-        )
+        pairs = [(0, 0)] * 4
+        if padding == "EXPLICIT":
+            pairs = list(zip(explicit[::2], explicit[1::2], strict=True))
         self._pads = [pairs[axis] for axis in self._order[_PLANE]]
 
     def in_plane(self, numbers: Sequence[int]) -> list[int]:
@@ -62,18 +60,17 @@ class _Windows:
         return permute(self._c, x, [self._order.index(axis) for axis in range(4)])
 
     def patches(self, x: Value, window: Sequence[int], fill: float = 0) -> Value:
-        """`[batch, rows, columns, *window, channels]`, with `fill` around the image."""
+        """The windows as `[batch, rows, columns, *window, channels]`, padded with `fill`."""
         c, counts, before, padded = self._c, [], [0], [x.shape[0]]
         axes = zip(x.shape[_PLANE], window, self._strides, self._dilations, self._pads, strict=True)
         for size, length, stride, gap, (low, high) in axes:
             reach = (length - 1) * gap + 1
             if self._is_same:
                 counts.append(c.name_size((size + stride - 1) // stride))
-                extra = (
-                    reach - 1
-                    if stride == 1
-                    else maximum((counts[-1] - 1) * stride + reach - size, 0)
-                )
+                if stride == 1:
+                    extra = reach - 1
+                else:
+                    extra = maximum((counts[-1] - 1) * stride + reach - size, 0)
                 low, high = c.simplify(extra // 2), c.simplify(extra - extra // 2)
             else:
                 room = as_expr(size + low + high - reach + stride)
@@ -118,7 +115,7 @@ def convolution(
 
 
 def _filter_all(c: Context, patches: Value, filters: Value) -> Value:
-    """One matrix product for each group of channels."""
+    """A convolution of the patches, as one matrix product for each group of channels."""
     (*lead, height, width, channels), (depth, count) = patches.shape, filters.shape[2:]
     rows, groups, area = c.name_size(product(lead)), channels // depth, height * width
     expect(
@@ -126,10 +123,8 @@ def _filter_all(c: Context, patches: Value, filters: Value) -> Value:
         "the channels do not fit the filters",
     )
     if groups == 1:
-        left, right = (
-            c.reshape(patches, [rows, area * depth]),
-            c.reshape(filters, [area * depth, count]),
-        )
+        left = c.reshape(patches, [rows, area * depth])
+        right = c.reshape(filters, [area * depth, count])
         return c.reshape(matrix_product(c, left, right, False, False), [*lead, count])
     left = permute(c, c.reshape(patches, [rows, area, groups, depth]), [2, 0, 1, 3])
     right = permute(c, c.reshape(filters, [area * depth, groups, count // groups]), [1, 0, 2])
@@ -138,6 +133,7 @@ def _filter_all(c: Context, patches: Value, filters: Value) -> Value:
 
 
 def _filter_each(c: Context, patches: Value, filters: Value) -> Value:
+    """A depthwise convolution of the patches, in which each channel has filters of its own."""
     *_, channels, copies = filters.shape
     if copies > 1:
         patches = c.reshape(patches, [*patches.shape, 1])
@@ -158,7 +154,7 @@ def max_pool(
     explicit_paddings: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Value:
-    """As in TensorFlow, NaN and minus infinity count as the lowest finite number."""
+    """Max pooling. As in TensorFlow, NaN and minus infinity count as the lowest finite number."""
     windows = _Windows(c, data_format, strides, padding, explicit_paddings)
     lowest: Any = (ml_dtypes.finfo if is_float(x.dtype) else np.iinfo)(x.dtype).min
     x = windows.channels_last(x)
@@ -236,11 +232,8 @@ def batch_to_space(c: Context, x: Value, block: Value, crops: Value) -> Value:
     c.require(
         equal(x.shape[0] % area, 0), ["a batch of ", x.shape[0], f" is no multiple of {area}"]
     )
-    batch, outer, rest = (
-        c.name_size(x.shape[0] // area),
-        x.shape[1 : 1 + count],
-        x.shape[1 + count :],
-    )
+    batch = c.name_size(x.shape[0] // area)
+    outer, rest = x.shape[1 : 1 + count], x.shape[1 + count :]
     x = c.reshape(x, [*sizes, batch, *outer, *rest])
     pairs = (axis for i in range(count) for axis in (count + 1 + i, i))
     whole = [c.name_size(n * size) for n, size in zip(outer, sizes, strict=True)]

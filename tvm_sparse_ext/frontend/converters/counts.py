@@ -28,7 +28,8 @@ def _counted(
     maxlength: int = -1,
     binary_output: bool = False,
 ) -> list[Value]:
-    """`rows` has the row of each value, and `row_count` their number, unless there is one row."""
+    """The counts of the values as a sparse tensor. `rows` holds the row of each value, and
+    `row_count` the number of rows. Both are empty if the result is a vector."""
     require_counts(c, values)
     fits = all_of(weights.rank == values.rank, *map(equal, weights.shape, values.shape))
     c.require(any_of(equal(weights.size, 0), fits), ["the weights must have the values' shape"])

@@ -53,7 +53,8 @@ def _ragged_feature(c: Context, values: Value, splits: Value) -> _Feature:
 
 
 def _features(c: Context, operands: Sequence[Value], count: int) -> list[_Feature]:
-    """From the indices, the values and the shapes of `count` sparse ones, and then dense ones."""
+    """The features in a node's operands. These are the indices, the values and the shapes of
+    `count` sparse features, and then the dense ones."""
     sparse_ones = (_sparse_feature(c, *operands[i : 3 * count : count]) for i in range(count))
     return [*sparse_ones, *(_dense_feature(c, x) for x in operands[3 * count :])]
 
@@ -112,10 +113,8 @@ def sparse_cross_v2(c: Context, *operands: Value, N: int) -> list[Value]:
 @converter("SparseCrossHashed", strings=True)
 def sparse_cross_hashed(c: Context, *operands: Value, N: int) -> list[Value]:
     *features, buckets, strong, salt = operands
-    [is_strong], key = (
-        c.integers(cast(c, strong, DstT="int64"), "strong_hash"),
-        c.integers(salt, "a salt"),
-    )
+    [is_strong] = c.integers(cast(c, strong, DstT="int64"), "strong_hash")
+    key = c.integers(salt, "a salt")
     expect(len(key) == 2, "the salt must be two numbers")
 
     def number(feature: _Feature) -> Value:
@@ -125,11 +124,9 @@ def sparse_cross_hashed(c: Context, *operands: Value, N: int) -> list[Value]:
                 return x
             data = flatten(c, bitcast(c, x, "uint8"), 2)  # TensorFlow hashes four bytes of each
             x = from_spans(c, data, (Term(c, iota(c, x.shape[0])) * span(8, 0) + 4).value)
-        return (
-            Strings(c, x).apply(op.text.other_hash, key=key)
-            if is_strong
-            else Strings(c, x).apply(op.fingerprint)
-        )
+        if is_strong:
+            return Strings(c, x).apply(op.text.other_hash, key=key)
+        return Strings(c, x).apply(op.fingerprint)
 
     cross = _Cross(c, _features(c, features, N))
     return cross.sparse(cross.hashed(max(*c.integers(buckets, "buckets"), 0), None, number))

@@ -30,7 +30,9 @@ def _require_sequences(c: Context, logits: Value, lengths: Value) -> Value:
 
 
 def _decoded(c: Context, labels: Value, counts: Value, scores: Value) -> list[Value]:
-    (paths, batch, steps), triples = labels.shape, []
+    """A decoder's outputs: the indices of each path, their values, their shapes, and the scores."""
+    paths, batch, steps = labels.shape
+    triples = []
     for path in range(paths):
         runs = Runs(c, window(c, counts, [path, 0], [1, batch]))
         own = c.reshape(window(c, labels, [path, 0, 0], [1, batch, steps]), [batch, steps])
@@ -105,20 +107,21 @@ def _sparse_sets(
 
 
 def _combined(c: Context, a: _Sets, b: _Sets, operation: str) -> tuple[Value, Value]:
-    """The results with gaps between them, and the length of each."""
+    """The resulting sets, with gaps between them, and the length of each."""
     c.require(*equal_shapes("the second sets", b.groups, a.groups))
     count, dtype = c.name_size(product(a.groups)), a.values.dtype
     later = Term(c, c.relabel(b.splits, a.splits.shape)) + a.values.shape[0]
     splits = concatenate(c, [window(c, a.splits, [0], [count]), later.value], 0)
-    data, halves = (
-        together(c, [a.values, b.values]) if dtype == "string" else (None, [a.values, b.values])
-    )
+    data, halves = None, [a.values, b.values]
+    if dtype == "string":
+        data, halves = together(c, halves)
     values = cast(c, concatenate(c, halves, 0), DstT="int64")
     values, splits = (c.relabel(x, [c.name_size(x.size)]) for x in (values, splits))
-    kept, lengths = c.apply(
-        op.combine_sets, values, splits, count, *filter(None, [data]), operation=operation
-    )
-    return from_spans(c, data, kept) if data else kept, lengths
+    if data is None:
+        kept, lengths = c.apply(op.combine_sets, values, splits, count, operation=operation)
+        return kept, lengths
+    spans, lengths = c.apply(op.combine_sets, values, splits, count, data, operation=operation)
+    return from_spans(c, data, spans), lengths
 
 
 @converter(
@@ -129,11 +132,9 @@ def set_operation(
     c: Context, *operands: Value, set_operation: str, validate_indices: bool = True
 ) -> list[Value]:
     def sets(*parts: Value) -> _Sets:
-        return (
-            _dense_sets(c, *parts)
-            if len(parts) == 1
-            else _sparse_sets(c, *parts, validate=validate_indices)
-        )
+        if len(parts) == 1:
+            return _dense_sets(c, *parts)
+        return _sparse_sets(c, *parts, validate=validate_indices)
 
     second = 1 if c.op.startswith("Dense") else 3
     a, b = sets(*operands[:second]), sets(*operands[second:])

@@ -28,7 +28,8 @@ def _arranged(c: Context, x: Value, labels: str, order: str) -> Value:
 def einsum(c: Context, *operands: Value, equation: str) -> Value:
     given, wanted = equation.replace(" ", "").split("->")
     terms = [
-        _spell_out(t, x.rank - len(t) + 3) for t, x in zip(given.split(","), operands, strict=True)
+        _spell_out(t, x.rank - len(t) + len("..."))
+        for t, x in zip(given.split(","), operands, strict=True)
     ]
     expect(
         all(len(t) == x.rank for t, x in zip(terms, operands, strict=True)),
@@ -49,10 +50,8 @@ def einsum(c: Context, *operands: Value, equation: str) -> Value:
     batch = "".join(label for label in wanted if label in left and label in right)
     depth = "".join(label for label in left if label in right and label not in wanted)
     rows, columns = ("".join(a for a in wanted if a in term and a not in batch) for term in terms)
-    x, y = (
-        _arranged(c, x, left, batch + rows + depth),
-        _arranged(c, y, right, batch + depth + columns),
-    )
+    x = _arranged(c, x, left, batch + rows + depth)
+    y = _arranged(c, y, right, batch + depth + columns)
 
     def as_matrices(operand: Value, first: int) -> Value:
         lead, rest = operand.shape[: len(batch)], operand.shape[len(batch) :]

@@ -40,7 +40,7 @@ def diagonals(c: Context, k: Value | None) -> list[int]:
 def matrix_set_diag(
     c: Context, x: Value, diagonal: Value, k: Value | None = None, *, align: str = "LEFT_LEFT"
 ) -> Value:
-    # Only V3 has `align`, and the reader fills in its default, which is another.
+    # Only V3 has `align`. Its default differs from this one, but the reader fills that in.
     return c.apply(op.matrix_set_diag, x, diagonal, diagonals(c, k), align, node=c.node)
 
 
@@ -60,7 +60,7 @@ def matrix_diag_part(
 @converter("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", sizes=[2, 3])
 def matrix_diag(c: Context, diagonal: Value, *rest: Value, align: str = "LEFT_LEFT") -> Value:
     low, high = band_ends(diagonals(c, rest[0] if rest else None))
-    packed = 1 + (low != high)
+    packed = 1 if low == high else 2  # the axes that hold the diagonals
     expect(diagonal.rank >= packed, f"the diagonals must have rank {packed} or more")
     given = [c.size(size) for size in rest[1:3]] or [-1, -1]
     least = [diagonal.shape[-1] - min(high, 0), diagonal.shape[-1] + max(low, 0)]

@@ -72,7 +72,8 @@ def set_item(
     place = c.size(index)
     fits = all_of(as_expr(place) >= 0, resize_if_index_out_of_bounds or as_expr(place) < x.length)
     c.require(fits, ["item ", place, " is not in a list of ", x.length])
-    place = c.name_size(place) if not c.is_made_of_sizes(place) else place
+    if not c.is_made_of_sizes(place):
+        place = c.name_size(place)
     x = lists.write(c, x, place, _as_row(c, item))
     if resize_if_index_out_of_bounds:
         x.length = c.name_size(maximum(x.length, place + 1))
@@ -98,8 +99,9 @@ def length(_c: Context, x: TensorList) -> Value:
 
 @_list_converter("TensorListElementShape")
 def element_shape(_c: Context, x: TensorList, *, shape_type: str) -> Value:
-    sizes = -1 if x.declared is None else [-1 if size is None else size for size in x.declared]
-    return Value.of_elements(sizes, shape_type)
+    if x.declared is None:
+        return Value.of_elements(-1, shape_type)
+    return Value.of_elements([-1 if size is None else size for size in x.declared], shape_type)
 
 
 @_list_converter("TensorListResize", sizes=[1])
@@ -147,7 +149,7 @@ def split(c: Context, values: Value, _shape: Value, lengths: Value) -> Value:
 
 @_list_converter("TensorListScatterIntoExistingList")
 def scatter_into(c: Context, x: TensorList, rows: Value, indices: Value) -> TensorList:
-    """The list grows to hold the highest index."""
+    """Writes each row at its index. The list grows to hold the highest."""
     count = best_known(indices.size, rows.shape[0])
     indices = c.with_shape(indices, [count], "the indices")
     rows = moved(c, rows, lambda own: c.with_shape(own, [count, *own.shape[1:]], "the items"))
@@ -195,7 +197,7 @@ def scatter_items(
 @_list_converter("RaggedTensorToVariant")
 def encode_rows(c: Context, *operands: Value, batched_input: bool) -> Value:
     *splits, values = operands
-    if len(splits) != batched_input:
+    if len(splits) != int(batched_input):
         raise UnsupportedOpError("whose rows are ragged themselves")
     if not batched_input:
         return values
@@ -207,7 +209,7 @@ def encode_rows(c: Context, *operands: Value, batched_input: bool) -> Value:
 def decode_rows(
     c: Context, x: Value, *, output_ragged_rank: int, Tsplits: str = "int64"
 ) -> list[Value]:
-    if output_ragged_rank != isinstance(x, TensorList):
+    if output_ragged_rank != int(isinstance(x, TensorList)):
         raise UnsupportedOpError("whose rows are ragged themselves")
     if not isinstance(x, TensorList):
         return [x]

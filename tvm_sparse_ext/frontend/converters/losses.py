@@ -44,7 +44,8 @@ def sparse_cross_entropy(c: Context, logits: Value, labels: Value) -> list[Value
 def in_top_k(
     c: Context, scores: Value, targets: Value, count: Value | None = None, *, k: int = 0
 ) -> Value:
-    """False for a target that is out of range, and for a row that is not all finite."""
+    """Whether each target is among the k best of its row. It is not if it is out of range, or if
+    the row is not all finite."""
     expect(scores.rank == 2, "the predictions must be a matrix")
     rows, classes = scores.shape
     wanted = Term(c, c.with_shape(targets, [rows], "the targets")).cast("int64")

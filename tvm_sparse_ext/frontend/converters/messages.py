@@ -58,6 +58,7 @@ def described_fields(source: str, message_type: str, names: Sequence[str]) -> li
 
 
 def _code(described: Any) -> list[int]:
+    """A field as the kernels take it: its number, its wire type, and whether it is repeated."""
     if described.type not in _TYPES:
         raise UnsupportedOpError("of a group")
     is_repeated = isinstance(described.default_value, list)
@@ -78,17 +79,18 @@ def _numbers(c: Context, bits: Value, described: Any) -> Value:
 def _values(c: Context, strings: Strings, described: Any, counts: Value, dtype: str) -> Value:
     """A row for each message, as long as the longest and padded with the field's default."""
     code, width, default = _code(described), 1, described.default_value
-    if code[2]:
+    _, wire_type, is_repeated = code
+    if is_repeated:
         width = c.name_size(c.size(with_number(c, "Maximum", reduce(c, counts, "max", [0, 1]), 1)))
         default = None
     bits = strings.apply(op.text.read_field, c.new_shape([counts.shape[0], width])[1], field=code)
     is_given, shape = Term(c, iota(c, width)) < counts, [*strings.shape, width]
-    expect((dtype == "string") == (code[1] == _WITH_LENGTH), f"{described.name} is not {dtype}")
+    expect((dtype == "string") == (wire_type == _WITH_LENGTH), f"{described.name} is not {dtype}")
     if dtype != "string":
         numbers = Term(c, _numbers(c, bits, described))
-        return c.reshape(
-            (numbers.where(is_given, default) if default else numbers).cast(dtype).value, shape
-        )
+        if default:
+            numbers = numbers.where(is_given, default)
+        return c.reshape(numbers.cast(dtype).value, shape)
     data = strings.data
     if default:
         text = np.array(default.encode() if isinstance(default, str) else default, object)
@@ -107,10 +109,8 @@ def decode_proto(
     output_types: Sequence[str],
     descriptor_source: str = "local://",
 ) -> list[Value]:
-    strings, described = (
-        Strings(c, messages),
-        described_fields(descriptor_source, message_type, field_names),
-    )
+    strings = Strings(c, messages)
+    described = described_fields(descriptor_source, message_type, field_names)
     c.require(as_expr(messages.size) > 0, ["there must be a message"])
     counts = strings.apply(op.text.count_fields, fields=list(map(_code, described)), node=c.node)
     c.tokens.append(c.tensor(counts))

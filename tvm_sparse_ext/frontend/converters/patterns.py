@@ -36,7 +36,9 @@ def _operand(x: Value, what: str) -> str:
 
 @converter("StaticRegexFullMatch", "RegexFullMatch", strings=True, keeps_shape=True)
 def full_match(c: Context, x: Value, *given: Value, pattern: str = "") -> Value:
-    strings, pattern = Strings(c, x), _operand(given[0], "a pattern") if given else pattern
+    strings = Strings(c, x)
+    if given:
+        pattern = _operand(given[0], "a pattern")
     starts, scan, forward = _scanned(c, strings, op.text.Pattern(pattern, is_whole=True))
     matches = Value.of_array(c.elements(forward)[:, 0] >= 0)
     rows = c.apply(op.pick, scan, window(c, starts, [0], strings.spans.shape), c.scalar(0, "int32"))
@@ -66,10 +68,8 @@ def replace(
         piece[0] if n is None else -1 - groups.index(n)
         for piece, n in zip(pieces, numbers, strict=True)
     ]
-    scanned, options = (
-        _scanned(c, strings, parsed, groups[1:]),
-        {"rewrite": coded, "is_global": replace_global},
-    )
+    scanned = _scanned(c, strings, parsed, groups[1:])
+    options = {"rewrite": coded, "is_global": replace_global}
     literals = numbers.count(None)
     if (growth := max(len(numbers) - literals, 1) + literals) <= _SMALL_GROWTH:
         room = strings.lengths * growth + literals

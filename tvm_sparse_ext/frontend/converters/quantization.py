@@ -27,7 +27,7 @@ def quantize(c: Context, x: Value, *, scale: Any, zero_point: Any, dtype: str) -
 
 
 def _along(c: Context, x: Value, axis: int, *bounds: Value) -> list[Term]:
-    """Scalars for an axis of -1, else vectors that broadcast along that axis of `x`."""
+    """The bounds as scalars for an axis of -1, else shaped to broadcast along that axis of `x`."""
     if axis == -1:
         return [Term(c, c.reshape(c.with_shape(b, [1] * b.rank, "each bound"), [])) for b in bounds]
     size, ones = x.shape[c.axis(axis, x.rank)], [1] * (x.rank - 1 - axis)
@@ -50,9 +50,9 @@ def dequantize_range(
     numbers, step = Term(c, x).cast("float32"), (high - low) / (limits.max - limits.min)
     if mode == "SCALED":
         step = high / limits.max
-        real = numbers * (
-            step.apply("Maximum", low / (limits.min + narrow_range)) if limits.min else step
-        )
+        if limits.min:
+            step = step.apply("Maximum", low / (limits.min + int(narrow_range)))
+        real = numbers * step
     elif mode == "MIN_FIRST":
         first = low.where(step.apply("Equal", 0), (low / step).round() * step)
         real = numbers * step + (first - step * limits.min)
@@ -73,15 +73,13 @@ def fake_quantize(
     num_bits: int = 8,
     narrow_range: bool = False,
 ) -> Value:
-    """The range is first nudged, so that zero is one of its steps."""
+    """Rounds `x` to the steps of a range, which is first nudged so that zero is one of them."""
     expect(2 <= num_bits <= 16 and min < max, "there must be 2 to 16 bits, and a range")
     bounds = bounds or (c.scalar(min, "float32"), c.scalar(max, "float32"))
     low, high = _along(c, x, x.rank - 1 if c.op.endswith("Channel") else -1, *bounds)
     first, last = int(narrow_range), 2**num_bits - 1
-    step, per_unit = (
-        (high - low) / (last - first),
-        Term(c, c.scalar(last - first, "float32")) / (high - low),
-    )
+    step = (high - low) / (last - first)
+    per_unit = Term(c, c.scalar(last - first, "float32")) / (high - low)
     zero = (-(low / step) + first).clip(first, last).round()
     lowest, highest = (-zero + first) * step, (-zero + last) * step
     offset = (-lowest * per_unit + 0.5).apply("Floor")

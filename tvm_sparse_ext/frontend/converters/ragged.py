@@ -66,7 +66,7 @@ def ragged_to_tensor(
     c.require(all_of(*valid), ["the shape ", *describe(wanted), " is not valid"])
     wanted = wanted if shape.rank else [-1] * rank
     expect(len(wanted) == rank, f"the shape must have {rank} sizes")
-    natural = [
+    natural = [  # functions, since finding the longest row takes a kernel
         lambda: levels[0].count,
         *(level.longest for level in levels),
         *(lambda n=n: n for n in values.shape[1:]),
@@ -120,9 +120,8 @@ def ragged_range(c: Context, *operands: Value, Tsplits: str = "int64") -> list[V
     return [cast(c, rows.splits, DstT=Tsplits), values]
 
 
-@converter(
-    "RaggedGather", ignores=["OUTPUT_RAGGED_RANK"], moves=LAST
-)  # it follows from the operands
+# The ragged rank of the result follows from the operands.
+@converter("RaggedGather", ignores=["OUTPUT_RAGGED_RANK"], moves=LAST)
 def ragged_gather(c: Context, *operands: Value, Tsplits: str = "int64") -> list[Value]:
     *nested, values, indices = operands
     results = [
@@ -140,7 +139,7 @@ def ragged_gather(c: Context, *operands: Value, Tsplits: str = "int64") -> list[
         picked = rows_of_lengths(c, lengths)
         items = compute(c, "AddV2", gather(c, starts, picked.ids), picked.columns())
         results.append(picked.splits)
-    kept = results[indices.rank == 0 :]
+    kept = results if indices.rank else results[1:]  # a scalar index drops the outermost level
     return [*(cast(c, splits, DstT=Tsplits) for splits in kept), gather(c, values, items)]
 
 

@@ -28,7 +28,7 @@ converter("LogSoftmax")(log_softmax)
 def batch_norm(
     c: Context, x: Value, *vectors: Value, epsilon: float, data_format: str, is_training: bool
 ) -> Value:
-    """Gives only the first output. Keras normalises layers with the training form."""
+    """The first output of a batch normalisation. Keras normalises layers with the training form."""
     channel = 1 if data_format.startswith("NC") else x.rank - 1
     others = [axis for axis in range(x.rank) if axis != channel]
     used = (
@@ -39,14 +39,11 @@ def batch_norm(
         c.reshape(v, [x.shape[channel], *[1] * (x.rank - 1 - channel)]) for v in used
     )
     wide = cast(c, x, DstT=scale.dtype)
-    centred = compute(
-        c, "Sub", wide, moments[0] if moments else reduce(c, wide, "mean", others, keep=True)
-    )
-    variance = (
-        moments[1]
-        if moments
-        else reduce(c, compute(c, "Square", centred), "mean", others, keep=True)
-    )
+    if moments:
+        centred, variance = compute(c, "Sub", wide, moments[0]), moments[1]
+    else:
+        centred = compute(c, "Sub", wide, reduce(c, wide, "mean", others, keep=True))
+        variance = reduce(c, compute(c, "Square", centred), "mean", others, keep=True)
     factor = compute(
         c, "Mul", compute(c, "Rsqrt", with_number(c, "AddV2", variance, epsilon)), scale
     )

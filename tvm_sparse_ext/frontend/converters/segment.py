@@ -79,8 +79,8 @@ def scatter_nd(
 def _updated_rows(
     c: Context, indices: Value, updates: Value, shape: Sequence[Dim], policy: str
 ) -> tuple[Value, Value, Dim]:
-    """Takes the axes that the indices address as one. Gives the place of each update on that, the
-    updates as rows, and its length."""
+    """The place of each update, the updates as rows, and the number of places. The axes that the
+    indices address count as one."""
     depth = static(indices.shape[-1]) if indices.rank else None
     expect(
         depth is not None and 0 < depth <= len(shape),
@@ -135,4 +135,5 @@ def unique_along(c: Context, x: Value, axis: Value, *, out_idx: str = "int32") -
     if x.rank != 1:
         raise UnsupportedOpError("on other than a vector")
     expect(c.integers(axis, "an axis") in ([], [0], [-1]), "there is no such axis")
-    return unique_with_counts(c, x, out_idx=out_idx)[: 2 if c.op == "UniqueV2" else 3]
+    results = unique_with_counts(c, x, out_idx=out_idx)
+    return results[:2] if c.op == "UniqueV2" else results

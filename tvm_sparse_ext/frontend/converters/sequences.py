@@ -88,7 +88,7 @@ def top_k(c: Context, x: Value, k: Value, *, index_type: str = "int32") -> list[
 
 @converter("ArgMax", "ArgMin")
 def arg_extreme(c: Context, x: Value, axis: Value, *, output_type: str = "int64") -> Value:
-    along, combiner = c.axis(axis, x.rank), c.op[3:].lower()
+    along, combiner = c.axis(axis, x.rank), c.op.removeprefix("Arg").lower()
     length = x.shape[along]
     c.require(as_expr(length) > 0, ["the axis is empty"])
     x = cast(c, x, DstT="int8") if x.dtype == "bool" else x

@@ -84,8 +84,10 @@ def strided_slice(
     for place in range(max(len(specs), ellipsis_mask.bit_length())):
         if ellipsis_mask >> place & 1:
             whole = x.shape[len(starts) :][: x.rank - named]
-            starts, steps = starts + [0] * len(whole), steps + [1] * len(whole)
-            sizes, shape = [*sizes, *whole], [*shape, *whole]
+            starts += [0] * len(whole)
+            steps += [1] * len(whole)
+            sizes += whole
+            shape += whole
             continue
         if new_axis_mask >> place & 1:
             shape.append(1)
@@ -101,7 +103,9 @@ def strided_slice(
             last = None if end_mask >> place & 1 else last
             first, count = _strided_range(own, first, last, stride)
             shape.append(c.name_size(count))
-        starts, sizes, steps = [*starts, first], [*sizes, count], [*steps, stride]
+        starts.append(first)
+        sizes.append(count)
+        steps.append(stride)
     result = c.reshape(window(c, x, starts, sizes, steps), shape)
     is_first_column = x.rank == 2 and result.rank == 1 and static(c.simplify(starts[1])) == 0
     if is_first_column and steps[0] == 1 and c.same_shape(result.shape, x.shape[:1]):
@@ -210,9 +214,8 @@ def reverse_sequence(
     order = [batch_dim, seq_dim, *(a for a in range(x.rank) if a not in (batch_dim, seq_dim))]
     x = permute(c, x, order)
     batch, steps = x.shape[:2]
-    ends = Term(c, c.reshape(c.with_shape(lengths, [batch], "the lengths"), [batch, 1])).cast(
-        "int64"
-    )
+    lengths = c.with_shape(lengths, [batch], "the lengths")
+    ends = Term(c, c.reshape(lengths, [batch, 1])).cast("int64")
     c.require_all(
         ((ends >= 0) & (ends <= steps)).value, "a length is negative or over that of the axis"
     )

@@ -53,17 +53,10 @@ def sparse_add(c: Context, *operands: Value) -> list[Value]:
     c.require(*equal_shapes("the second operand", b.shape, a.shape))
     from_a, from_b = c.apply(op.merge_rows, a.indices, b.indices)
     zero = c.scalar(0, a.values.dtype)
-
-    def summed(from_a: Value, from_b: Value) -> Value:
-        return compute(
-            c,
-            "AddV2",
-            c.apply(op.pick, a.values, from_a, zero),
-            c.apply(op.pick, b.values, from_b, zero),
-        )
-
     in_a, in_b = (with_number(c, "GreaterEqual", slots, 0) for slots in (from_a, from_b))
-    sums = summed(from_a, from_b)
+    of_a = c.apply(op.pick, a.values, from_a, zero)
+    of_b = c.apply(op.pick, b.values, from_b, zero)
+    sums = compute(c, "AddV2", of_a, of_b)
     # As in C, the magnitude of a short integer is an int32, so that of -128 is not negative.
     working = "int32" if sums.dtype in ("int8", "int16") else sums.dtype
     magnitudes = compute(c, "Abs", cast(c, sums, DstT=working))
@@ -100,18 +93,17 @@ def sparse_dense_cwise(
         *(any_of(equal(n, 1), equal(n, size)) for n, size in zip(own, x.shape, strict=True))
     )
     aligned = zip(dense.shape, x.shape[len(x.shape) - dense.rank :], strict=True)
-    fits = all_of(fits, *(as_expr(n) <= size for n, size in aligned))  # nor 1 to 0
+    fits = all_of(fits, *(as_expr(n) <= size for n, size in aligned))  # 1 may not become 0
     c.require(fits, ["cannot broadcast ", *describe(dense.shape), " to ", *describe(x.shape)])
     strides = [c.simplify(select(equal(n, 1), 0, product(own[a + 1 :]))) for a, n in enumerate(own)]
     places = c.apply(
         op.weighted_index, c.apply(op.in_bounds, x.indices, x.shape, node=c.node), strides
     )
     others = c.apply(op.pick, flatten(c, dense, dense.rank), places, c.scalar(0, dense.dtype))
-    return (
-        divide(c, x.values, others)
-        if c.op.endswith("Div")
-        else compute(c, c.op[-3:], x.values, others)
-    )
+    name = c.op.removeprefix("SparseDenseCwise")
+    if name == "Div":
+        return divide(c, x.values, others)
+    return compute(c, name, x.values, others)
 
 
 @converter("SparseReduceSum", "SparseReduceMax", sizes=[2], ranks=SPARSE_RANKS)

@@ -42,7 +42,7 @@ def hash_table(c: Context, *, contents: Contents | None = None) -> Value:
 def dense_table(
     c: Context, *markers: Value, value_shape: Sequence[int], contents: Contents | None = None
 ) -> Value:
-    """Its contents are its buckets, where two keys mark those that are empty or deleted."""
+    """A dense table. Its contents are its buckets, where two keys mark the empty and deleted."""
     if contents is None or not all(x.is_constant and x.rank == 0 for x in markers):
         raise UnsupportedOpError("whose keys are vectors, or that loading changes")
     keys, values = contents()
@@ -74,7 +74,7 @@ def table_size(_c: Context, table: Table) -> Value:
     "LookupTableFind", "LookupTableFindV2", strings=True, kinds=[Kind.TABLE], keeps_shape=True
 )
 def table_find(c: Context, table: Table, keys: Value, default: Value) -> Value:
-    """The default is one value, or one for each key."""
+    """The value of each key, or else the default, which is one value or one for each key."""
 
     def build() -> tuple[list[Value], Value]:
         order, index = indexed(table.contents[0])
@@ -90,9 +90,9 @@ def table_find(c: Context, table: Table, keys: Value, default: Value) -> Value:
             compute(c, "LogicalNot", is_marker), "a key is the table's empty or deleted key"
         )
     places = c.apply(op.find_keys, index, list(as_spans(c, keys)) if is_text else [keys])
-    data, (values, default) = (
-        together(c, [values, default]) if values.dtype == "string" else (None, [values, default])
-    )
+    data = None
+    if values.dtype == "string":
+        data, (values, default) = together(c, [values, default])
     if default.rank < values.rank:
         found = c.apply(
             op.pick, values, places, c.with_shape(default, values.shape[1:], "the default")

@@ -104,7 +104,7 @@ def join(c: Context, *operands: Value, separator: str = "") -> Value:
 def reduce_join(
     c: Context, x: Value, axes: Value, *, keep_dims: bool = False, separator: str = ""
 ) -> Value:
-    """The axis that is listed first varies fastest."""
+    """Joins strings along some axes. The axis that is listed first varies fastest."""
     listed = [c.axis(axis, x.rank) for axis in c.integers(axes, "axes")]
     kept = [axis for axis in range(x.rank) if axis not in listed]
     arranged = moved(c, x, lambda spans: permute(c, spans, [*kept, *listed[::-1]]))

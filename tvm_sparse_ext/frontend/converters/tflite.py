@@ -51,8 +51,8 @@ def embedding_lookup_sparse(
 def stock_builtin(
     c: Context, *operands: Value, kind: str, shapes: list[list[int]], emit: Callable[..., Any]
 ) -> list[Value]:
-    """Left to TVM's own importer, which knows sizes only from the file. So only a batch may be
-    open, and it must still be open in the result."""
+    """A builtin that is left to TVM's own importer. That knows sizes only from the file, so only
+    a batch may be open, and it must still be open in the result."""
     tensors, is_open = [], False
     for operand, shape in zip(operands, shapes, strict=True):
         if (
@@ -65,9 +65,8 @@ def stock_builtin(
     try:
         results = fields(c.bb, c.bb.emit(emit(c.bb, tensors)))
     except Exception as error:  # it refuses in many ways, assertions among them
-        raise UnsupportedOpError(
-            f"{kind}: {str(error).strip().partition(chr(10))[0][:200]}"
-        ) from None
+        first_line = str(error).strip().partition("\n")[0]
+        raise UnsupportedOpError(f"{kind}: {first_line[:200]}") from None
     for result in results:
         sizes = known_shape(result.ty) if isinstance(result.ty, relax.TensorType) else None
         if sizes is None or (is_open and not c.same_shape(sizes[:1], operands[0].shape[:1])):
@@ -77,7 +76,7 @@ def stock_builtin(
 
 @converter("TFLiteDepthwiseFilters")
 def depthwise_filters(c: Context, filters: Value, x: Value) -> Value:
-    """TFLite keeps the channels and their copies on one axis."""
+    """The filters in TensorFlow's shape. TFLite keeps the channels and their copies on one axis."""
     _, height, width, count = filters.shape
     if (channels := static(x.shape[-1])) is None:
         raise UnsupportedOpError("on channels that are known only at run time")
@@ -87,7 +86,7 @@ def depthwise_filters(c: Context, filters: Value, x: Value) -> Value:
 
 @converter("TFLiteUpdateSlice", sizes=[2])
 def update_slice(c: Context, x: Value, part: Value, starts: Value) -> Value:
-    """The starts are moved as far as it takes for the part to fit."""
+    """`x` with a part written over it. The starts are moved as far as it takes for that to fit."""
     room = [whole - own for whole, own in zip(x.shape, part.shape, strict=True)]
     c.require(all_of(*(as_expr(n) >= 0 for n in room)), ["the update is larger than the tensor"])
     begin = [c.simplify(clamp(start, 0, n)) for start, n in zip(c.sizes(starts), room, strict=True)]
@@ -119,9 +118,8 @@ def resize_nearest(
     for axis, count in enumerate(c.new_shape(c.sizes(size)), 1):
         own = x.shape[axis]
         ends = c.simplify(all_of(bool(align_corners), as_expr(count) > 1).astype("int64"))
-        scale = Term(c, Value.of_elements(c.simplify(own - ends), "int64")).cast("float32") / (
-            count - ends
-        )
+        extent = Term(c, Value.of_elements(c.simplify(own - ends), "int64")).cast("float32")
+        scale = extent / (count - ends)
         places = (Term(c, iota(c, count)).cast("float32") + 0.5 * half_pixel_centers) * scale
         places = places.round() if align_corners else places.apply("Floor")
         x = gather(c, x, places.cast("int64").clip(0, as_expr(own) - 1).value, axis)

@@ -30,7 +30,7 @@ def _activated(x: Term, activation: str) -> Term:
 
 
 def _times(c: Context, x: Value, weights: Value) -> Term:
-    """The weights have a row for each output."""
+    """The product of `x` and weights that have a row for each output."""
     return Term(c, matrix_product(c, x, weights, False, True))
 
 
@@ -125,7 +125,7 @@ def recurrent(
     clips: Sequence[float],
     merges: bool,
 ) -> list[Value]:
-    """A matrix is one step."""
+    """An LSTM or an RNN, in one direction or both. An input that is a matrix is one step."""
 
     def by_time(steps: Value) -> Value:
         return steps if time_major else permute(c, steps, [1, 0, 2])
@@ -133,13 +133,12 @@ def recurrent(
     def backwards(steps: Value) -> Value:
         return window(c, steps, [steps.shape[0] - 1, 0, 0], steps.shape, [-1, 1, 1])
 
-    steps, given = (
-        by_time(x) if x.rank == 3 else insert_axis(c, x, 0),
-        dict(zip(names, operands, strict=True)),
-    )
+    steps = by_time(x) if x.rank == 3 else insert_axis(c, x, 0)
+    given = dict(zip(names, operands, strict=True))
     first, *states = _Cell(c, given, activation, clips).run(steps)
     outputs = [first]
-    if second := {name[5:]: own for name, own in given.items() if name.startswith("back_")}:
+    second = {name.removeprefix("back_"): given[name] for name in given if name.startswith("back_")}
+    if second:
         last, *more = _Cell(c, second, activation, clips).run(backwards(steps))
         outputs, states = [first, backwards(last)], states + more
     outputs = [concatenate(c, outputs, 2)] if merges else outputs

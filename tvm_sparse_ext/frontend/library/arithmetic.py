@@ -35,12 +35,14 @@ def scalar_function(function: str) -> Callable[..., Expr]:
 
 
 def _wrapping(stock: Callable[..., Expr], function: str) -> Callable[..., Expr]:
-    """Stock operators leave integer overflow undefined, and models hash with it."""
+    """The stock operator on floats, and on integers one that wraps. Stock operators leave integer
+    overflow undefined, and models hash with it."""
     return lambda *xs: (stock if is_float(dtype_of(xs[0])) else scalar_function(function))(*xs)
 
 
 def _widened(stock: Callable[..., Expr], function: str) -> Callable[..., Expr]:
-    """Stock operators round each step of a 16-bit function, and some lose float64's digits."""
+    """The stock operator on float32, and ours on other types. Stock operators round each step of
+    a 16-bit function, and some lose float64's digits."""
     return lambda x: (stock if dtype_of(x) == "float32" else scalar_function(function))(x)
 
 
@@ -218,8 +220,10 @@ class Term:
         self.c, self.value = c, value
 
     def _lift(self, other: Any) -> Value:
-        if isinstance(other, Term | Value):
-            return other.value if isinstance(other, Term) else other
+        if isinstance(other, Term):
+            return other.value
+        if isinstance(other, Value):
+            return other
         if is_expr(other):
             return cast(self.c, Value.of_elements(other, "int64"), DstT=self.value.dtype)
         return self.c.scalar(other, self.value.dtype)
@@ -237,14 +241,14 @@ class Term:
         return Term(self.c, cast(self.c, self.value, DstT=dtype))
 
     def where(self, condition: "Term", otherwise: Any) -> "Term":
-        """This where the condition holds."""
+        """This term where the condition holds, and `otherwise` elsewhere."""
         return Term(self.c, select_v2(self.c, condition.value, self.value, self._lift(otherwise)))
 
     def clip(self, low: Any, high: Any) -> "Term":
         return self.apply("Minimum", high).apply("Maximum", low)
 
     def round(self) -> "Term":
-        """Halves go away from zero."""
+        """The nearest whole number. Halves go away from zero."""
         whole = Term(self.c, self.c.apply(R.trunc, self.value))
         return whole.where((self - whole).apply("Abs") < 0.5, whole + self.apply("Sign"))
 

@@ -50,7 +50,8 @@ class _Recording:
         return outline_of(self.values[place], self._known)
 
     def body(self, outlines: Mapping[int, Value], first: Value) -> Expr:
-        """It gives `first`, once all its checks have run, and the tensors of these values."""
+        """The code as a function's body. It gives `first`, once all its checks have run, and then
+        the tensors of the values that have an outline."""
         c = self._c
         with c.branch(), own_block(c.bb, self._blocks):
             parts = [x for i, own in outlines.items() for x in tensors_of(c, self.values[i], own)]
@@ -75,9 +76,9 @@ def _received(
 def _are_same(first: Value, second: Value) -> bool:
     if first.is_constant and second.is_constant and first.dtype == second.dtype:
         if first.shape == second.shape and first.size <= HOST_SIZE:
-            return repr(np.asarray(first.elements).tolist()) == repr(
-                np.asarray(second.elements).tolist()
-            )
+            # As text, NaN equals itself and the two zeros differ.
+            one, other = (repr(np.asarray(x.elements).tolist()) for x in (first, second))
+            return one == other
     return first is second
 
 
@@ -95,12 +96,10 @@ def conditional(
 ) -> list[Value]:
     """The results of the first of two bodies if the bool scalar `test` holds, else the other's."""
     if test.is_constant:
-        return sides[not test.elements].run(operands)
-    if (
-        all(side.is_total for side in sides)
-        and (chosen := _without_branch(c, test, sides, operands)) is not None
-    ):
-        return chosen
+        return sides[0 if test.elements else 1].run(operands)
+    if all(side.is_total for side in sides):
+        if (chosen := _without_branch(c, test, sides, operands)) is not None:
+            return chosen
     first, second = (_Recording(c, functools.partial(side.run, operands)) for side in sides)
     outlines = {
         place: common_outline(c, first.outline(place), second.outline(place))

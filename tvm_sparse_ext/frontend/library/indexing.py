@@ -62,7 +62,7 @@ def unique(c: Context, x: Value, *, out_idx: str = "int32") -> list[Value]:
 
 
 def positions(c: Context, mask: Value) -> Value:
-    """Where a vector is true."""
+    """The positions at which a vector is true."""
     found = where(c, mask)
     return c.reshape(found, found.shape[:1])
 

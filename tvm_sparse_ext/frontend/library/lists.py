@@ -89,7 +89,7 @@ def _written(c: Context, old: Value, begin: Dim, *part: Value) -> Value:
 
 
 def _locations(c: Context, start: Dim, count: Dim, shape: Sequence[Dim]) -> Value:
-    """The rows that tell of items of one shape, which lie one after another in a heap."""
+    """The rows of `TensorList.items` for items of one shape that follow each other in a heap."""
     steps = vector([c.simplify(product(shape)), *[0] * len(shape)])
     offsets = compute(c, "Mul", c.reshape(iota(c, count), [count, 1]), steps)
     return compute(c, "AddV2", offsets, vector([start + 1, *shape]))

@@ -63,7 +63,7 @@ def common_outline(c: Context, first: Value, second: Value) -> Value:
 
 
 def openness(outline: Value) -> Hashable:
-    """What changes when an outline has to become more general."""
+    """A key that changes whenever an outline has to become more general."""
     if not isinstance(outline, TensorList):
         return tuple(size is None for size in outline.shape)
     declared = outline.declared and openness(Value("", outline.declared))

@@ -67,10 +67,8 @@ class Runs:
 def splits_of_ids(c: Context, ids: Value, rows: Dim, what: str = "row ids") -> Value:
     """The row splits, for ids that must be sorted."""
     c.require_all(compute(c, "LessEqual", *neighbours(c, ids)), f"the {what} must be sorted")
-    bounds, wanted = (
-        c.reshape(cast(c, ids, DstT="int64"), [1, *ids.shape]),
-        iota(c, c.name_size(rows + 1)),
-    )
+    bounds = c.reshape(cast(c, ids, DstT="int64"), [1, *ids.shape])
+    wanted = iota(c, c.name_size(rows + 1))
     found = c.apply(op.search_sorted, bounds, c.reshape(wanted, [1, *wanted.shape]), False)
     return c.reshape(found, wanted.shape)
 

@@ -26,11 +26,10 @@ def range_lengths(c: Context, start: Value, limit: Value, delta: Value) -> Value
 
 
 def arithmetic(c: Context, start: Value, delta: Value, steps: Value) -> Value:
+    """The numbers `start + steps * delta`."""
     steps = cast(c, steps, DstT=start.dtype)
     if not (delta.is_constant and np.all(delta.elements == 1)):
         steps = compute(c, "Mul", steps, delta)
-    return (
-        steps
-        if start.is_constant and not np.any(start.elements)
-        else compute(c, "AddV2", start, steps)
-    )
+    if start.is_constant and not np.any(start.elements):
+        return steps
+    return compute(c, "AddV2", start, steps)

@@ -25,13 +25,13 @@ Shape = Sequence[int | None]
 class Feature(NamedTuple):
     name: bytes
     dtype: str
-    #: For a dense feature. Its first size may be open.
+    #: The shape of a dense feature. Its first size may be open.
     shape: Shape | None = None
     default: Value | None = None
 
     @property
     def is_padded(self) -> bool:
-        return bool(self.shape) and None in (self.shape or ())[:1]
+        return self.shape is not None and len(self.shape) > 0 and self.shape[0] is None
 
     @property
     def length(self) -> int:
@@ -45,7 +45,10 @@ class Feature(NamedTuple):
         return feature_rule(self.dtype, self.length, static(self.default.size) == 0)
 
     def demand(self) -> str:
-        amount = "" if self.shape is None else f"{'a multiple of ' * self.is_padded}{self.length} "
+        """What an error says of a record that breaks this feature's rule."""
+        amount = "" if self.shape is None else f"{self.length} "
+        if self.is_padded:
+            amount = f"a multiple of {amount}"
         name = self.name.decode(errors="backslashreplace")
         if self.dtype == STEPS:
             return f"does not have the feature list {name!r}"
@@ -100,8 +103,8 @@ class Records:
         ]
 
     def steps(self, feature: Feature) -> tuple[Value, Value, Dim]:
-        """For a feature list: the record and the number of each step, the steps, and the most that
-        a record has."""
+        """The steps of a feature list: the record and the number of each, the steps themselves,
+        and the most that a record has."""
         place, count, longest = self._find(feature)
         indices, spans = self.c.apply(
             op.sparse_feature, self.data, self.spans, self.starts, place, count, STEPS
@@ -124,11 +127,10 @@ class Records:
         shape: list[Dim] = list(feature.shape)
         allowed = [1] if feature.is_padded else [0, width]
         expect(static(default.size) in allowed, "a default must have the shape of its feature")
-        default = (
-            c.reshape(default, [default.size])
-            if default.size
-            else c.reshape(c.scalar(0, default.dtype), [1])
-        )
+        if default.size:
+            default = c.reshape(default, [default.size])
+        else:
+            default = c.reshape(c.scalar(0, default.dtype), [1])
         if feature.is_padded:
             width, shape[0] = longest, c.name_size(longest // max(feature.length, 1))
         rows = c.apply(

@@ -16,7 +16,7 @@ from ..values import Value
 def window(
     c: Context, x: Value, begin: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int] = ()
 ) -> Value:
-    """The window must be known to lie inside `x`."""
+    """A strided window of `x`. It must be known to lie inside, as nothing is checked."""
     strides = strides or [1] * x.rank
     begin, sizes = [c.simplify(b) for b in begin], [c.name_size(size) for size in sizes]
     if c.same_shape(sizes, x.shape) and all(stride == 1 for stride in strides):
@@ -79,7 +79,8 @@ def flatten(c: Context, x: Value, axes: int) -> Value:
 
 
 def rows_for(c: Context, data: Value, labels: Value) -> tuple[Value, Value]:
-    """`data` with a row for each label, and the labels, whose shape starts its own, flat."""
+    """`data` with a row for each label, and the labels as a vector. The shape of the data must
+    start with that of the labels."""
     expect(data.rank >= labels.rank, "the data has fewer axes than its indices")
     data = c.with_shape(data, [*labels.shape, *data.shape[labels.rank :]], "the data")
     return flatten(c, data, labels.rank), flatten(c, labels, labels.rank)

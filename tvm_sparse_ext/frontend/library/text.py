@@ -19,7 +19,7 @@ from .shapes import flatten, iota
 
 
 def string_lengths(c: Context, x: Value) -> Value:
-    """In bytes, as int64."""
+    """The length of each string in bytes, as int64."""
     return with_number(c, "BitwiseAnd", as_spans(c, x)[1], 2**32 - 1)
 
 
@@ -58,7 +58,7 @@ class Strings:
     def rewritten(
         self, builder: Callable[..., Expr], room: Term, *operands: Any, **attributes: Any
     ) -> Value:
-        """The result of one that writes a new string for each, in this many bytes at most."""
+        """The result of an operator that writes a new string for each, in `room` bytes at most."""
         slots = byte_runs(self.c, room)
         data, spans = self.apply(builder, slots.splits, slots.total, *operands, **attributes)
         return from_spans(self.c, data, self.c.reshape(spans, self.shape))

@@ -86,5 +86,12 @@ class _Checkpoint:
 
 def _slices(part: str) -> tuple[slice, ...]:
     """The piece of a partitioned variable that `10 4 0,5:-` describes."""
-    ranges = [[] if axis == "-" else axis.split(",") for axis in part.split()[-1].split(":")]
-    return tuple(slice(int(r[0]), int(r[0]) + int(r[1])) if r else slice(None) for r in ranges)
+    slices = []
+    for axis in part.split()[-1].split(":"):
+        if axis == "-":
+            slices.append(slice(None))
+        else:
+            numbers = axis.split(",")
+            start, length = int(numbers[0]), int(numbers[1])
+            slices.append(slice(start, start + length))
+    return tuple(slices)

@@ -72,8 +72,8 @@ def _rewire(roots: list[Node], replaced: Mapping[Tensor, Tensor]) -> None:
 def _drop_effects_before(
     cuts: Iterable[Tensor], roots: list[Node], replaced: Mapping[Tensor, Tensor]
 ) -> None:
-    """A function's results wait for all its lookups and assertions. Those of the part that has
-    been cut off must go with it, or they would bring that part and its inputs back."""
+    """Drops the lookups and assertions of the part that has been cut off. A function's results
+    wait for them all, so they would bring that part and its inputs back."""
     before = _sources(tensor.node for tensor in cuts)
     before |= {new.node for old, new in replaced.items() if old.node in before}
     before -= _sources(roots) | {replaced[tensor].node for tensor in cuts}

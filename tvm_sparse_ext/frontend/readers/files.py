@@ -29,7 +29,7 @@ def read_model_file(path: Path) -> bytes:
 
 
 def saved_model_folder(source: Any) -> Path | None:
-    """That of a SavedModel, which may be named by its `saved_model.pb`. None for other models."""
+    """The folder of a SavedModel, which may be named by its `saved_model.pb`, or else None."""
     if not isinstance(source, str | os.PathLike):
         return None
     path = Path(source)

@@ -6,7 +6,7 @@ is what lies between some Switch and Merge nodes. Here each becomes one node wit
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import InvalidModelError
@@ -27,7 +27,7 @@ def raise_control_flow(graph: Graph) -> None:
     _raise_conditionals(roots)
 
 
-def with_back_edges(roots: Iterable[Node]) -> list[Node]:
+def with_back_edges(roots: Sequence[Node]) -> list[Node]:
     """The nodes that `roots` need, those that only the next round of a loop reads among them."""
     found, pending = dict.fromkeys(roots), list(roots)
     while pending:
@@ -102,11 +102,15 @@ def _raise_conditionals(roots: list[Node]) -> None:
 
 
 def _predicate(switch: Node) -> Tensor:
-    """Seen through what merely passes it on, so that all switches of a conditional agree."""
+    """A Switch's predicate, traced to its source so that all switches of a conditional agree."""
     tensor = switch.inputs[1]
     while tensor.node.op in ("Identity", *SWITCHES) and tensor.node.inputs:
         tensor = tensor.node.inputs[0]
     return tensor
+
+
+def _branch(conditional: Node, is_true: bool) -> Subgraph:
+    return conditional.attrs["then_branch" if is_true else "else_branch"]
 
 
 class _Conditionals:
@@ -120,9 +124,9 @@ class _Conditionals:
 
     def _sides_of(self, tensor: Tensor) -> tuple[_Side, ...]:
         node, sides = tensor.node, self._sides.get(tensor.node, ())
-        return (
-            (*sides, _Side(_predicate(node), bool(tensor.port))) if node.op in SWITCHES else sides
-        )
+        if node.op in SWITCHES:
+            return (*sides, _Side(_predicate(node), bool(tensor.port)))
+        return sides
 
     def visit(self, node: Node) -> None:
         found = [*map(self._sides_of, node.inputs), *(self._sides[x] for x in node.controls)]
@@ -142,7 +146,7 @@ class _Conditionals:
         node, copies = self._latest[place]
         for number, tensor in enumerate(merge.inputs):
             is_true = first_is_true == (number == 0)
-            branch = node.subgraphs[not is_true]
+            branch = _branch(node, is_true)
             result = self._copy_branch(node, copies, tensor, is_true)
             branch.results += [result, constant_node(number, "int32")]
         ports = len(node.subgraphs[0].results)
@@ -168,9 +172,10 @@ class _Conditionals:
                 node.inputs.append(tensor)
                 for branch in node.subgraphs:
                     branch.parameters.append(parameter(tensor.node.name))
-            return node.subgraphs[not is_true].parameters[copies[tensor]][0]
+            return _branch(node, is_true).parameters[copies[tensor]][0]
 
-        for member in in_order([result.node], is_inside) if is_inside(result.node) else ():
+        members = in_order([result.node], is_inside) if is_inside(result.node) else []
+        for member in members:
             if (is_true, member) not in copies:
                 node.controls += [x for x in member.controls if not is_inside(x)]
                 controls = [copies[is_true, x] for x in member.controls if is_inside(x)]

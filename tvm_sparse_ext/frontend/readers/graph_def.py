@@ -46,7 +46,8 @@ class _Scope:
 
 
 class GraphReader:
-    """Nodes are made empty and filled from a queue, so that a deep graph needs no recursion."""
+    """Reads the nodes of a GraphDef on demand. They are made empty and filled from a queue, so
+    that a deep graph needs no recursion."""
 
     def __init__(self, graph_def: Any, constants: Mapping[str, Loader] | None = None) -> None:
         """`constants` gives the values of top-level variables and captured tensors, by node."""
@@ -84,12 +85,12 @@ class GraphReader:
         return tensor
 
     def full_name(self, name: str) -> str:
-        """What `find` finds, as TensorFlow names it once it has inlined all calls."""
+        """The name that TensorFlow gives the tensor `find(name)`, once it has inlined all calls."""
         scope, node_name, port = self._locate(name)
         return f"{scope.path}{node_name}:{port}"
 
     def full_names(self) -> dict[Node, str]:
-        """Those of the nodes that have been read, but for calls and what is in subgraphs."""
+        """The full names of the nodes that have been read, except calls and those in subgraphs."""
         return {
             node: scope.path + name
             for scope in self._scopes
@@ -203,14 +204,13 @@ class GraphReader:
     def _doubt_scalar(self, placeholder: Node) -> None:
         producer = self.graph_def.versions.producer
         if producer < _FIRST_WITH_SCALAR_PLACEHOLDERS:
-            placeholder.attrs["shape"] = next(
-                iter(placeholder.attrs.get("_output_shapes", [])), None
-            )
+            recorded = placeholder.attrs.get("_output_shapes", [])
+            placeholder.attrs["shape"] = next(iter(recorded), None)
         if producer == 0:  # tools that freeze a graph drop its version, so it is probably later
             placeholder.attrs["likely_shape"] = []
 
     def _attributes_of(self, scope: _Scope, definition: Any) -> dict[str, Any]:
-        """Read once for all calls of a function, which so share their constants."""
+        """A node's attributes, read once for all calls of a function so these share constants."""
         key = scope.function.signature.name if scope.function else "", definition.name
         if key not in self._attributes:
             if definition.op == "Const":
@@ -234,7 +234,8 @@ class GraphReader:
         result.controls = [self._node(scope, definition.name)]
 
     def _fill_subgraphs(self, scope: _Scope, definition: Any, node: Node) -> None:
-        operands, subgraphs = node.inputs[node.op not in LOOPS :], []
+        operands = node.inputs if node.op in LOOPS else node.inputs[1:]
+        subgraphs = []
         for name in self._callee_names(definition):
             self._nodes.take(len(operands))
             parameters = [parameter(tensor.node.name) for tensor in operands]
@@ -266,7 +267,8 @@ class GraphReader:
         return self._scopes[-1]
 
     def _inlined_size(self, name: str, depth: int) -> int:
-        """Counted without inlining, since a few functions that call each other twice are huge."""
+        """The number of nodes that a function has once its calls are inlined. It is counted
+        without inlining, since a few functions that each call the next twice are huge."""
         if depth >= DEEPEST_CALL:
             raise InvalidModelError(f"calls to {name!r} nest deeper than {DEEPEST_CALL}")
         if name not in self._inlined_sizes:

@@ -29,7 +29,7 @@ def _varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
 
 
 def _entries(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
-    """Those of one block. Each key starts with a part of the one before."""
+    """The keys and values of one block. Each key starts with a part of the one before."""
     block = table[offset : offset + size]
     end, position, key = size - 4 * (int.from_bytes(block[-4:], "little") + 1), 0, b""
     while position < end:
@@ -47,12 +47,11 @@ def _index(path: Path) -> dict[bytes, bytes]:
 
 
 def read_in_chunks(prefix: Path, key: str, dtype: np.dtype) -> np.ndarray | None:
-    """The variable, or None if it is stored in slices. Raises `ValueError` if it is damaged."""
+    """The variable, or None if it is stored in slices or big-endian. Raises `ValueError` if it is
+    damaged."""
     messages, index = tensorflow("core.protobuf.tensor_bundle_pb2"), _index(Path(f"{prefix}.index"))
-    header, entry = (
-        messages.BundleHeaderProto.FromString(index[b""]),
-        messages.BundleEntryProto.FromString(index[key.encode()]),
-    )
+    header = messages.BundleHeaderProto.FromString(index[b""])
+    entry = messages.BundleEntryProto.FromString(index[key.encode()])
     if entry.slices or header.endianness != header.LITTLE:
         return None
     path = Path(f"{prefix}.data-{entry.shard_id:05}-of-{header.num_shards:05}")

@@ -60,7 +60,9 @@ def dtype_name(code: int) -> str:
 
 
 def shape_list(shape: Any) -> list[int | None] | None:
-    return None if shape.unknown_rank else [None if d.size < 0 else d.size for d in shape.dim]
+    if shape.unknown_rank:
+        return None
+    return [None if dim.size < 0 else dim.size for dim in shape.dim]
 
 
 def _listed_values(tensor: Any) -> int:
@@ -68,7 +70,7 @@ def _listed_values(tensor: Any) -> int:
 
 
 def padded_elements(tensor: Any) -> int:
-    """A constant may list some values, and leave the last to fill its shape."""
+    """The number of elements that a constant of several values fills by repeating its last."""
     listed = _listed_values(tensor)
     return math.prod(dim.size for dim in tensor.tensor_shape.dim) - listed if listed > 1 else 0
 
@@ -79,7 +81,7 @@ def _as_array(tensor: Any) -> np.ndarray:
 
 
 def tensor_array(tensor: Any) -> np.ndarray:
-    """A constant that lists one value or none is a view of that value, whatever its shape."""
+    """A constant as an array. One that lists one value or none is a view of that value."""
     if tensor.tensor_content or _listed_values(tensor) > 1:
         return _as_array(tensor)
     scalar = type(tensor)()
@@ -94,7 +96,9 @@ def _attribute(value: Any) -> Any:
             return functools.partial(tensor_array, item)
         if kind == "s":
             return item.decode(errors="surrogateescape")
-        return {"type": dtype_name, "shape": shape_list}.get(kind, lambda same: same)(item)
+        if kind == "type":
+            return dtype_name(item)
+        return shape_list(item) if kind == "shape" else item
 
     kind = value.WhichOneof("value")
     if kind == "list":

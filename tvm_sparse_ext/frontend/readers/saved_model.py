@@ -59,7 +59,8 @@ def _read_graph(path: Path, tags: Tags | None) -> Any:
 
 
 def model_file(folder: Path) -> Path:
-    """As in TensorFlow Serving, a folder of numbered versions stands for the newest."""
+    """The file that holds a SavedModel's graphs. As in TensorFlow Serving, a folder of numbered
+    versions stands for the newest."""
     versions = [child for child in folder.iterdir() if child.name.isdecimal() and child.is_dir()]
     for candidate in [folder, *sorted(versions, key=lambda child: -int(child.name))]:
         for name in MODEL_FILES:
@@ -136,7 +137,8 @@ def _tensor_names(info: Any) -> list[str]:
 
 
 def _saved_composites(meta_graph: Any, source: Source) -> list[Composite]:
-    """A signature calls a flat wrapper, which calls the function that kept its structure."""
+    """The sparse and ragged inputs of a signature. It calls a flat wrapper, which calls the
+    function that kept their structure."""
     functions, saved = source.reader.functions, meta_graph.object_graph_def.concrete_functions
     call = source.reader.definition(next(iter(source.outputs.values()), ""))
     wrapper = functions.get(call.attr["f"].func.name) if call and "f" in call.attr else None

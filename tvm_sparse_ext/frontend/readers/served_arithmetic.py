@@ -177,7 +177,8 @@ def _log_of_one_plus(o: _Optimiser, node: Node) -> None:
     if total is not None and _is(total, "Add", "AddV2"):
         for x, one in (total.inputs, total.inputs[::-1]):
             if o.has_rank(x) and o.number(one) == 1:
-                return o.replace(node, "Log1p", x)
+                o.replace(node, "Log1p", x)
+                return
 
 
 def _exp_minus_one(o: _Optimiser, node: Node) -> None:

@@ -15,8 +15,8 @@ def kind_of(type_spec: Any) -> Kind | None:
 
 
 def composites(structure: Any, keys: Sequence[str], names: Sequence[str]) -> list[Composite]:
-    """`structure` is a function's StructuredValue of arguments. For each flat argument, `keys` has
-    the model's input and `names` the function's parameter."""
+    """The sparse and ragged arguments in a function's StructuredValue. For each flat argument,
+    `keys` has the model's input and `names` the function's parameter."""
     found, position = [], 0
     for label, kind, count in _leaves(structure, None):
         parts = tuple(keys[position : position + count])
@@ -28,7 +28,7 @@ def composites(structure: Any, keys: Sequence[str], names: Sequence[str]) -> lis
 
 
 def _leaves(value: Any, label: str | None) -> Iterator[tuple[str | None, Kind | None, int]]:
-    """For each tensor argument: the key that it sits under, its kind and its flat count."""
+    """The tensor arguments, each as the key that it sits under, its kind and its flat count."""
     field = value.WhichOneof("kind")
     member = field and getattr(value, field)
     if field in ("tensor_spec_value", "bounded_tensor_spec_value"):

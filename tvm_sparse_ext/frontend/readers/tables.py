@@ -124,7 +124,7 @@ def _evaluate(tensor: Tensor) -> np.ndarray:
 
 
 def _lines(name: str, content: bytes, count: int) -> list[bytes]:
-    """The lines of a file as TensorFlow reads them: no carriage return, but a byte-order mark."""
+    """The lines of a file. As in TensorFlow, carriage returns go and a byte-order mark stays."""
     lines = content.replace(b"\r", b"").split(b"\n")
     if not lines[-1]:
         lines.pop()

@@ -20,7 +20,7 @@ from .tflite_custom import custom_node
 from .tflite_stock import LEFT_TO_TVM, stock_attributes
 from .tflite_tensors import Tensors, items, kind_of
 
-#: Beside floats, these take uint8 weights for int8, as converters once stored them.
+#: With a float result, these read uint8 weights as int8, which converters once stored that way.
 _HYBRID = ("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP", "SVDF", "LSTM", "RNN")
 _OPTIONS = {"": enum_names(tflite.BuiltinOptions), "2": enum_names(tflite.BuiltinOptions2)}
 
@@ -68,9 +68,9 @@ class _Model:
 
     def graph(self, signature: str | None, wanted: Sequence[str] | None) -> Graph:
         offered = self.signatures
-        name = (
-            choose_signature(list(offered), signature) if offered or signature is not None else None
-        )
+        name = None
+        if offered or signature is not None:
+            name = choose_signature(list(offered), signature)
         chosen = offered.get(name)
         reader = _SubgraphReader(self, chosen.SubgraphIndex() if chosen else 0, {}, 0)
         inputs = {}
@@ -101,7 +101,7 @@ class _Model:
 
 
 class _SubgraphReader:
-    """Reads one use of a subgraph. `variables` has the value of each, which it keeps up to date."""
+    """Reads one use of a subgraph, and keeps the value of each variable in `variables` current."""
 
     def __init__(
         self, model: _Model, number: int, variables: dict[Any, Tensor], depth: int
@@ -146,40 +146,32 @@ class _SubgraphReader:
 
     def _real(self, index: int, is_hybrid: bool) -> Tensor:
         """The numbers that a tensor stands for."""
-        tensor, parameters, name = (
-            self.value(index),
-            self.tensors.quantization(index),
-            self.tensors.name(index),
-        )
+        tensor = self.value(index)
+        parameters, name = self.tensors.quantization(index), self.tensors.name(index)
         if parameters is None:
             return tensor
         if is_hybrid and parameters["dtype"] == "uint8":
-            tensor, parameters["zero_point"] = (
-                Node(name, "Bitcast", [tensor], {"type": "int8"})[0],
-                0,
-            )
+            tensor = Node(name, "Bitcast", [tensor], {"type": "int8"})[0]
+            parameters["zero_point"] = 0
         return Node(name, "TFLiteDequantize", [tensor], parameters)[0]
 
     def _set_real(self, index: int, tensor: Tensor) -> None:
-        """Every operator works on real numbers, so operands of different scales come out right."""
+        """Sets a tensor from the numbers that it stands for. Every operator works on those, so
+        operands of different scales come out right."""
         if parameters := self.tensors.quantization(index):
             tensor = Node(tensor.node.name, "TFLiteQuantize", [tensor], parameters)[0]
         self.values[index] = tensor
 
     def _read_operator(self, operator: Any) -> None:
-        file, kind, options = (
-            self._model.file,
-            kind_of(self._model.file, operator),
-            _options(operator),
-        )
+        file = self._model.file
+        kind, options = kind_of(file, operator), _options(operator)
         inputs, outputs = items(operator, "Inputs"), items(operator, "Outputs")
         name = self.tensors.name(outputs[0]) if outputs else kind
         if kind in LEFT_TO_TVM:
             fed = [i for i in inputs if i in self.values and self.values[i].node.op != "Const"]
             attrs = stock_attributes(file, self._subgraph, operator, kind, fed)
-            self.values[outputs[0]] = Node(
-                name, "TFLiteBuiltin", list(map(self.value, fed)), attrs
-            )[0]
+            node = Node(name, "TFLiteBuiltin", list(map(self.value, fed)), attrs)
+            self.values[outputs[0]] = node[0]
             return
         if (results := self._control(kind, name, options, inputs)) is not None:
             self.values.update(zip(outputs, results, strict=False))
@@ -210,14 +202,12 @@ class _SubgraphReader:
     ) -> Sequence[Tensor] | None:
         """The results of an operator that has subgraphs or uses a variable, else None."""
         if kind == "VAR_HANDLE":
-            names = (
-                text.decode(errors="replace")
-                for text in (options.Container() or b"", options.SharedName() or b"")
-            )
-            handle = Node(
-                name, "Variable", attrs=dict(zip(("container", "shared_name"), names, strict=True))
-            )
-            handle.attrs["reason"] = "that is read before anything is assigned to it"
+            attrs = {
+                "container": (options.Container() or b"").decode(errors="replace"),
+                "shared_name": (options.SharedName() or b"").decode(errors="replace"),
+                "reason": "that is read before anything is assigned to it",
+            }
+            handle = Node(name, "Variable", attrs=attrs)
             self._model.handles[handle[0]] = handle
             return [handle[0]]
         if kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
@@ -245,7 +235,7 @@ class _SubgraphReader:
         return list(map(self.value, items(self._subgraph, "Outputs")))
 
     def _nested(self, number: int, operands: Sequence[Tensor]) -> Subgraph:
-        """The variables are its last parameters, and its last results."""
+        """A branch or a part of a loop. The variables are its last parameters and last results."""
         parameters = [parameter(operand.node.name) for operand in operands]
         own, first = [node[0] for node in parameters], len(operands) - len(self.variables)
         handles = self._model.handles
@@ -257,9 +247,8 @@ class _SubgraphReader:
             self._depth + 1,
         )
         results = inner._call(own[:first])
-        return Subgraph(
-            parameters, [*results, *map(inner.variables.__getitem__, self.variables)], inner.effects
-        )
+        results += [inner.variables[key] for key in self.variables]
+        return Subgraph(parameters, results, inner.effects)
 
     def _conditional(self, name: str, options: Any, operands: list[Tensor]) -> Node:
         numbers = {

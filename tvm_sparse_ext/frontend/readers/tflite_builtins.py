@@ -311,7 +311,7 @@ _GATES += ["peephole_i", "peephole_f", "peephole_o", *(f"bias_{gate}" for gate i
 _LSTM = [*_GATES, "projection", "projection_bias"]
 _RNN = ["input_c", "recurrent_c", "bias_c"]
 #: The operands of each recurrent operator after its input. Those of a second direction start with
-#: `back_`, and its further ones are for an auxiliary input.
+#: `back_`. Any operands beyond these are for an auxiliary input.
 _RECURRENT = {
     "LSTM": [*_LSTM, "output", "cell", *(f"norm_{gate}" for gate in "ifco")],
     "RNN": [*_RNN, "output"],

@@ -30,7 +30,8 @@ def custom_node(
 
 
 def _set_attributes(definition: Any, options: Any) -> None:
-    """Without the prefix, the options are a map from attribute names to plain values."""
+    """Sets the attributes of an operator without the prefix `Flex`. Its options are a map from
+    their names to plain values."""
     make = tensorflow("python.framework.op_def_library").value_to_attr_value
     for declared in op_definition(definition.op).attr:
         if isinstance(options, dict) and declared.name in options:
@@ -42,7 +43,8 @@ def _set_attributes(definition: Any, options: Any) -> None:
 def _example_types(
     attrs: dict[str, Any], outputs: list[int], inputs: int, tensors: Tensors
 ) -> dict[str, Any]:
-    """That map cannot hold lists of types or shapes, but the outputs tell them."""
+    """The lists of types and shapes of a ParseExample, from its outputs. The options cannot hold
+    such lists."""
     sparse = attrs.get("num_sparse", attrs.get("Nsparse", 0))
     dense = attrs.get("Ndense", inputs - 5)
     dtypes, first = list(map(tensors.dtype, outputs)), 3 * sparse + dense

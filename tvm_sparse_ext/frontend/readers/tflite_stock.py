@@ -30,7 +30,7 @@ class _Overlay:
 def stock_attributes(
     model: Any, subgraph: Any, operator: Any, kind: str, fed: list[int]
 ) -> dict[str, Any]:
-    """Those of a `TFLiteBuiltin` node on the `fed` tensors. TVM reads the other operands."""
+    """The attributes of a `TFLiteBuiltin` node on the `fed` tensors. TVM reads other operands."""
 
     def buffer(number: int) -> Any:  # TVM does not look for one after the flatbuffer
         data = np.frombuffer(buffer_bytes(model, number), np.uint8)

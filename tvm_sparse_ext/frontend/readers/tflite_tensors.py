@@ -45,6 +45,15 @@ def _has_scales(spec: Any) -> bool:
     return bool(parameters and parameters.ScaleLength() and "int" in DTYPES.get(spec.Type(), ""))
 
 
+def _strings(data: memoryview) -> list[bytes]:
+    """The strings in a buffer, which starts with their count and the offsets around them."""
+    if not data:
+        return []
+    [count] = struct.unpack_from("<i", data)
+    offsets = np.frombuffer(data, "<i4", 2 + count)[1:]
+    return [bytes(data[start:end]) for start, end in itertools.pairwise(offsets)]
+
+
 class Tensors:
     def __init__(self, model: Any, subgraph: Any, implied: Allowance) -> None:
         self._model, self._implied = model, implied
@@ -54,7 +63,7 @@ class Tensors:
         return (self.specs[index].Name() or b"").decode(errors="replace") or f"tensor_{index}"
 
     def dtype(self, index: int) -> str:
-        """As it is held here, where four bits take a byte."""
+        """A tensor's dtype as it is held here, where four bits take a byte."""
         if (code := self.specs[index].Type()) not in DTYPES:
             raise UnsupportedOpError(f"the tensor {self.name(index)!r} has type number {code}")
         return DTYPES[code].replace("int4", "int8")
@@ -68,18 +77,11 @@ class Tensors:
         return [None if size < 0 else size for size in sizes]
 
     def constant(self, index: int) -> np.ndarray:
-        """A state tensor is the constant that it starts as."""
+        """The elements of a constant, or those that a state tensor starts with."""
         spec, dtype = self.specs[index], self.dtype(index)
         data, shape = buffer_bytes(self._model, spec.Buffer()), items(spec, "Shape")
         if dtype == "string":
-            ends: Any = (
-                np.frombuffer(data, "<i4", 2 + struct.unpack_from("<i", data)[0])[1:]
-                if data
-                else []
-            )
-            return np.array(
-                [bytes(data[a:b]) for a, b in itertools.pairwise(ends)], object
-            ).reshape(shape)
+            return np.array(_strings(data), object).reshape(shape)
         if dtype in ("resource", "variant"):
             raise UnsupportedOpError(f"the constant {self.name(index)!r} has the type {dtype}")
         if spec.IsVariable():
