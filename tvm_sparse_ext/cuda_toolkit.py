@@ -15,7 +15,7 @@ INSTALL = "install the extra `cuda` of tvm-sparse-ext"
 
 class Release(NamedTuple):
     banner: str
-    #: As `CUDA_VERSION` has it.
+    #: The release as `CUDA_VERSION` has it, such as 12040 for 12.4.
     version: int
 
 

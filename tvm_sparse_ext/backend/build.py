@@ -19,7 +19,7 @@ from .program import NeedsTheVm, Program, write_program
 from .weights import share
 
 Show = Callable[[str, tvm.IRModule], None]
-"""Is given the name of each phase, and the module after it."""
+"""A function that is given the name of each phase, and the module after it."""
 
 
 class Lowered(NamedTuple):
@@ -44,20 +44,20 @@ def build(
     tables: str = "float32",
     earlier: Sequence[np.ndarray] = (),
 ) -> Artefact:
-    """One native program where that can be had, and else a library for TVM's VM. Its weights start
-    with the `earlier` ones, those of the model's other signatures."""
+    """Builds one native program where that can be had, and else a library for TVM's VM. The
+    artefact's weights start with the `earlier` ones, those of the model's other signatures."""
     show = show or _show_nothing
     show("imported", mod)
     progress("optimising")
-    show("optimized", optimized := pipeline.optimize(target, tables)(mod))
+    optimized = pipeline.optimize(target, tables)(mod)
+    show("optimized", optimized)
     progress("writing kernels")
     try:
         program, own = lower_to_program(optimized, signature, target, memory_limit, show)
         progress("generating code")
         weights, platform = share(own, earlier), targets.platform_of(target)
-        library, runtime = (wasm if is_wasm(target) else native).libraries(
-            program, signature, weights, target
-        )
+        backend = wasm if is_wasm(target) else native
+        library, runtime = backend.libraries(program, signature, weights, target)
         return Artefact(
             signature, platform, library, weights.arrays, runtime=runtime, uses=weights.uses
         )
@@ -94,7 +94,8 @@ def lower_to_program(
     mod, weights = model_interface.for_program(
         pipeline.block_rows(target)(optimized), signature.unused
     )
-    show("kernels", mod := pipeline.write_kernels(target, memory_limit)(mod))
+    mod = pipeline.write_kernels(target, memory_limit)(mod)
+    show("kernels", mod)
     specs = {spec.name: spec for spec in signature.inputs}
     program = write_program(mod, "main", target, memory_limit, specs, len(weights))
     show("program", program.module)
@@ -109,6 +110,8 @@ def lower_for_vm(
     show: Show = _show_nothing,
 ) -> Lowered:
     mod, weights = model_interface.for_vm(optimized, signature.unused)
-    show("kernels", mod := pipeline.write_kernels(target, memory_limit)(mod))
-    show("program", lowered := pipeline.lower_calls(target, memory_limit)(mod))
+    mod = pipeline.write_kernels(target, memory_limit)(mod)
+    show("kernels", mod)
+    lowered = pipeline.lower_calls(target, memory_limit)(mod)
+    show("program", lowered)
     return Lowered(lowered, weights, model_interface.size_parameters(mod["main"]))

@@ -29,14 +29,15 @@ def key_of(parts: Iterable[str]) -> str:
 
 
 def _folder() -> Path | None:
-    """None if the cache is turned off or cannot be had. What it holds gets run, so it must be a
-    folder that only this user can write."""
+    """The cache's folder, or None if it is turned off or cannot be had. What it holds gets run, so
+    only this user may be able to write to it."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     chosen = os.environ.get(FOLDER_VARIABLE, os.path.join(home, "tvm-sparse"))
     if not chosen:
         return None
+    folder = Path(chosen)
     try:
-        (folder := Path(chosen)).mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         status = folder.stat()
     except OSError:
         return None
@@ -50,7 +51,8 @@ def cached(parts: Iterable[str], generate: Callable[[], bytes]) -> bytes:
     path = folder / f"{key_of([_fingerprint(), *parts])}.code"
     with suppress(OSError):
         stored = path.read_bytes()
-        if hashlib.sha256(code := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if hashlib.sha256(code).digest() == digest:
             path.touch()
             return code
     code = generate()

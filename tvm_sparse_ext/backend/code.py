@@ -20,12 +20,8 @@ from ..kernels.language.builder import Builder
 
 Record = TypeVar("Record")
 
-_FIXED_ARGUMENTS = {
-    "asprintf": 2,
-    "sscanf": 2,
-    "fscanf": 2,
-    "mremap": 4,
-}  # of libc's variadic functions
+#: How many arguments each of libc's variadic functions takes before the variable ones.
+_FIXED_ARGUMENTS = {"asprintf": 2, "sscanf": 2, "fscanf": 2, "mremap": 4}
 _LLVM_TYPES = {"float16": "half", "float32": "float", "float64": "double"}
 _FIELD_TYPES = {ctypes.c_int32: "int32", ctypes.c_uint8: "uint8"}
 
@@ -123,7 +119,8 @@ class Code(Builder):
         return At(self, variable.type, self._address_of(variable.name))
 
     def atomic(self, operation: str, address: Any, value: Any) -> Expr:
-        """LLVM's `add`, `xchg` and the like. Gives the earlier value."""
+        """Applies LLVM's atomic `add`, `xchg` or the like to a word, and gives its earlier
+        value."""
         body = f"%v = atomicrmw {operation} ptr %p, i64 %a1 seq_cst\nret i64 %v"
         return self._inline(f"atomic.{operation}", "int64", [address, value], _POINTER + body)
 
@@ -136,24 +133,25 @@ class Code(Builder):
         self._inline("atomic.write", "int64", [address, value], _POINTER + body)
 
     def swap_if_equal(self, address: Any, expected: Any, value: Any) -> Expr:
-        """Atomically, and gives whether it did."""
+        """Atomically stores `value` if the word is `expected`, and gives whether it did."""
         body = "%r = cmpxchg ptr %p, i64 %a1, i64 %a2 seq_cst seq_cst\n"
         body += "%v = extractvalue {i64, i1} %r, 1\n%w = zext i1 %v to i64\nret i64 %w"
         return self._inline("atomic.swap", "int64", [address, expected, value], _POINTER + body) > 0
 
     def unset(self, words: int) -> At[Any]:
-        """Words on the stack, which last until the routine ends."""
+        """Uninitialised words on the stack, which last until the routine ends."""
         return At(self, ctypes.c_int64, tirx.tvm_stack_alloca("shape", words))
 
     def new(self, type: Any, count: int = 1) -> At[Any]:
         """Zeroed memory on the stack."""
-        words = self.unset(length := -(-ctypes.sizeof(type) * count // 8))
+        length = (ctypes.sizeof(type) * count + 7) // 8
+        words = self.unset(length)
         for place in range(length):
             words[place] = 0
         return At(self, type, words)
 
     def if_(self, condition: Any) -> AbstractContextManager[None]:
-        """A word counts as true unless it is zero."""
+        """A branch in which a word counts as true unless it is zero."""
         return super().if_(self.is_set(condition))
 
     def unless(self, condition: Any) -> AbstractContextManager[None]:
@@ -278,7 +276,8 @@ def module_of(functions: Iterable[Function], routines: Iterable[Routine] = ()) -
     pending = {*routines, *(callee for function in written for callee in function.code.callees)}
     done: set[Routine] = set()
     while pending:
-        done.add(routine := pending.pop())
+        routine = pending.pop()
+        done.add(routine)
         written.append(routine.written())
         pending |= written[-1].code.callees - done
     written.sort(key=lambda function: function.name)

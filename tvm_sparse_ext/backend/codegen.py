@@ -49,13 +49,13 @@ def _subroutine(kernel: Kernel, function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """After all the passes that are the same for the host and the device."""
+    """The module after all the passes that are the same for the host and the device."""
     with target, tvm.transform.PassContext(disabled_pass=NEEDLESS_PASSES):
         return tirx.get_tir_pipeline("s_tir")[0](_bound(mod, target))
 
 
 def finish_host(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """`target` is the one that the functions have been lowered for."""
+    """Runs the host's last passes, on functions that have been lowered for `target`."""
     cpu = target.host or target
     with cpu:
         if target.host:  # a GPU has narrow floats that LLVM lacks, so they are still there
@@ -111,18 +111,20 @@ def cuda_source(device: tvm.IRModule, target: Target) -> str:
 
 
 def source_of(cuda_module: Any) -> str:
-    """TVM writes an infinity or a NaN of bfloat16 as `inff` or `nanf`."""
+    """The module's CUDA source, mended where TVM writes an infinity or a NaN of bfloat16 as `inff`
+    or `nanf`."""
     source = re.sub(r"(_rn\(-?)inff\b", r"\1(1.0f / 0.0f)", cuda_module.inspect_source())
     return re.sub(r"(_rn\(-?)nanf\b", r"\1(0.0f / 0.0f)", source)
 
 
 @contextmanager
 def keeping_cuda_source() -> Iterator[None]:
-    """With a driver present TVM would compile the source its own way, and without one not at all.
-    Only a variable stops that."""
+    """Makes TVM leave CUDA source uncompiled. With a driver present it would compile that its own
+    way, and only an environment variable stops it."""
     # One at a time, or a thread that has finished would clear it under another.
     with _environment_lock:
-        earlier, os.environ[_KEEP_CUDA_SOURCE] = os.environ.get(_KEEP_CUDA_SOURCE), "1"
+        earlier = os.environ.get(_KEEP_CUDA_SOURCE)
+        os.environ[_KEEP_CUDA_SOURCE] = "1"
         try:
             yield
         finally:
@@ -180,7 +182,7 @@ def kernel_code(kernel: Kernel, target: Target) -> bytes:
 
 
 def module_code(mod: tvm.IRModule, target: Target, more: str = "") -> bytes:
-    """Of lowered functions, and of `more` LLVM IR."""
+    """The object code of lowered functions, and of `more` LLVM IR."""
     return text_code(f"{llvm_text(mod, target)}\n{more}")
 
 

@@ -87,7 +87,8 @@ def _specs(
 def describe_model(
     program: Program, signature: Signature, weights: Weights, toolkit: int = 0
 ) -> str:
-    """`toolkit` is the version of CUDA that has compiled the kernels, if they are for a GPU."""
+    """The description and the hooks of a model's library. `toolkit` is the version of CUDA that has
+    compiled the kernels, if they are for a GPU."""
     offsets, weight_bytes = artefact.own_layout(*weights)
     more = _GPU_FORWARDED if toolkit else {}
     hook_names = [*abi.HOOKS, *(hook for hook, _ in more.values())]

@@ -35,7 +35,8 @@ _LAUNCH_WORDS = [
 
 def _guarded(function: tirx.PrimFunc) -> tirx.PrimFunc:
     k, pointer, number = Builder(), pointer_variable("int64"), symbol("launch")
-    k.emit(tirx.DeclBuffer(status := tensor_buffer([1], "int64", "status"), data=pointer))
+    status = tensor_buffer([1], "int64", "status")
+    k.emit(tirx.DeclBuffer(status, data=pointer))
 
     def give_up(statement: tirx.Evaluate) -> tirx.Stmt:
         operands = getattr(statement.value, "args", None)

@@ -55,8 +55,9 @@ def _taking(main: relax.Function, unused: Collection[str], *more: Expr) -> relax
 def for_program(
     mod: tvm.IRModule, unused: Collection[str]
 ) -> tuple[tvm.IRModule, list[np.ndarray]]:
-    """`main` loses its `unused` parameters, and each function reads `WEIGHT(number)` for what
-    training changes, so that none of that becomes part of a kernel. It gives the weights too."""
+    """The module as a program takes it, and its weights. `main` loses its `unused` parameters, and
+    each function reads `WEIGHT(number)` for what training changes, so that none of that becomes
+    part of a kernel."""
 
     def is_weight(constant: Expr) -> bool:
         return is_float(dtype_of(constant)) or not _is_embedded(constant_array(constant))
@@ -71,8 +72,9 @@ def for_program(
 
 
 def for_vm(mod: tvm.IRModule, unused: Collection[str]) -> tuple[tvm.IRModule, list[np.ndarray]]:
-    """`main` loses its `unused` parameters and gains a last one, the list of large constants that
-    is returned too. Each of its results becomes a tensor of its own."""
+    """The module as the VM takes it, and its large constants. `main` loses its `unused` parameters
+    and gains a last one, the list of those constants. Each of its results becomes a tensor of its
+    own."""
     table = relax.Var("weights", relax.AnyType())
     weights: dict[Expr, int] = {}
     # This builtin gives a typed result without a check of its own; each kernel has one.
@@ -89,7 +91,8 @@ def for_vm(mod: tvm.IRModule, unused: Collection[str]) -> tuple[tvm.IRModule, li
 
 
 def _is_embedded(array: np.ndarray) -> bool:
-    """TVM cannot load a constant that is empty, unless its first size is zero."""
+    """Whether a constant may stay in the code. TVM cannot load one that is empty, unless its first
+    size is zero."""
     return array.nbytes <= _EMBEDDED_BYTES and (array.size > 0 or not len(array))
 
 
@@ -121,11 +124,9 @@ def _with_own_results(main: relax.Function) -> relax.Function:
     bb, result, taken = relax.BlockBuilder(), main.body.body, set(main.params)
     with function_scope(bb, "copies", []):
         is_tuple = isinstance(result.ty, tvm.ir.TupleType)
-        members = (
-            [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))]
-            if is_tuple
-            else [result]
-        )
+        members = [result]
+        if is_tuple:
+            members = [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))]
         owned, copied = [], False
         for member in members:
             source = owner(member)

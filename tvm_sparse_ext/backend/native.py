@@ -67,8 +67,9 @@ _VARIABLES = (
 
 
 def _baseline(architecture: str) -> Target:
-    """Any processor of the architecture, since this code is what refuses one that is too old."""
-    cpu = {"x86_64": "x86-64"}.get(architecture, "generic")
+    """The target for any processor of the architecture, since this code is what refuses one that is
+    too old."""
+    cpu = "x86-64" if architecture == "x86_64" else "generic"
     return Target({"kind": "llvm", "mtriple": f"{architecture}-unknown-linux-gnu", "mcpu": cpu})
 
 

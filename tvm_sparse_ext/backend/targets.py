@@ -57,7 +57,8 @@ def resolve(target: Any) -> Target:
 
 
 def _local_architecture() -> str:
-    """That of this machine's GPU, or else the oldest supported, whose code runs on later ones."""
+    """The architecture of the local GPU, or else the oldest supported, whose code runs on later
+    ones."""
     return cuda_driver.architecture() or OLDEST_GPU
 
 

@@ -30,7 +30,7 @@ MOST_AXES = 32
 
 
 class _Tensor(Structure):
-    """With room for its shape. It starts the block that holds a result."""
+    """A DLPack tensor with room for its shape. It starts the block that holds a result."""
 
     _fields_ = [*ManagedTensor._fields_, *fields(sizes=Word * MOST_AXES)]
 
@@ -69,7 +69,8 @@ def grow_function() -> Function:
 
 @Routine
 def _take_input(c: Code, argument: At[Argument], dtype: Expr, rank: Expr, words: At[Word]) -> None:
-    """Says whether the argument is a compact tensor of this kind on the CPU."""
+    """Writes an argument's words, and says whether it is a compact tensor of this kind on the
+    CPU."""
     tensor = At(c, ManagedTensor, take_tensor(c, argument, rank, words))
     c.give_unless(tensor)
     c.give(all_of(equal(tensor.dtype, dtype), equal(tensor.device, CPU)))

@@ -10,9 +10,9 @@ from ..runtime.artefact import bytes_of
 
 
 class Weights(NamedTuple):
-    #: Those of all the signatures so far.
+    #: The weights of all the signatures so far.
     arrays: list[np.ndarray]
-    #: The numbers of the latest signature's.
+    #: The places in `arrays` of the latest signature's weights.
     uses: list[int]
 
 
@@ -21,8 +21,8 @@ def _identity(array: np.ndarray) -> tuple[str, tuple[int, ...], bytes]:
 
 
 def share(own: Sequence[np.ndarray], earlier: Sequence[np.ndarray] = ()) -> Weights:
-    """Adds what `earlier` lacks. A signature's own weights stay apart even if they are equal, so
-    that retraining does not change its library."""
+    """The `earlier` weights and those of `own` that they lack. A signature's own weights stay apart
+    even if they are equal, so that retraining does not change its library."""
     arrays, uses = list(earlier), []
     numbers = {_identity(array): number for number, array in enumerate(earlier)}
     for array in own:

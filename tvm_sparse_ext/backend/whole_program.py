@@ -32,7 +32,7 @@ def WholeProgram(memory_limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass
         y = call_pure_packed("main_program", x)
 
     It leaves alone a function that needs the VM: one that still has operators, or calls a packed
-    function, a closure or itself. So it does with all for a GPU.
+    function, a closure or itself. For a GPU it changes nothing.
     """
 
     def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
@@ -81,7 +81,8 @@ def _tensor_types(ty: Any) -> list[Any]:
 
 
 def _caller(function: relax.Function, entry: str, program: Program) -> relax.Function:
-    """The program checks its operands, so the VM is told no types that it would check again."""
+    """The function that calls the program. That checks its operands, so the VM is told no types
+    that it would check again."""
     parameters = [relax.Var(x.name, relax.AnyType()) for x in function.params]
     # TVM cannot load some empty constants, and nothing reads them.
     constants = [x if constant_array(x).size else relax.const(0) for x in program.constants]
@@ -94,11 +95,10 @@ def _caller(function: relax.Function, entry: str, program: Program) -> relax.Fun
 
     with bb.function("caller", parameters):
         is_flat = not is_tuple or 1 < count == len(function.ret_ty.fields)
-        ty = (
-            relax.AnyType()
-            if is_flat or count == 1
-            else tvm.ir.TupleType([relax.AnyType()] * count)
-        )
+        if is_flat or count == 1:
+            ty = relax.AnyType()
+        else:
+            ty = tvm.ir.TupleType([relax.AnyType()] * count)
         result = bb.emit(relax.call_pure_packed(entry, *parameters, *constants, ty_args=ty))
         if not is_flat:
             members = [result] if count == 1 else [result[i] for i in range(count)]

@@ -18,9 +18,8 @@ def split_blocks(function: relax.Function) -> relax.Function:
     named = set(symbols_in([parameter.ty for parameter in function.params]))
 
     def is_barrier(binding: relax.Binding) -> bool:
-        fresh = (
-            set(symbols_in([binding.ty])) - named if isinstance(binding, relax.MatchCast) else set()
-        )
+        is_cast = isinstance(binding, relax.MatchCast)
+        fresh = set(symbols_in([binding.ty])) - named if is_cast else set()
         named.update(fresh)
         return bool(fresh) or CHECK_SIZES.matches(binding.value)
 
@@ -34,10 +33,9 @@ def join_blocks(function: relax.Function) -> relax.Function:
 
 def _block_kind(binding: relax.Binding) -> type:
     value = binding.value
-    stays = isinstance(value, relax.If | relax.Function) or relax.analysis.contains_impure_call(
-        value
-    )
-    return relax.BindingBlock if stays else relax.DataflowBlock
+    if isinstance(value, relax.If | relax.Function) or relax.analysis.contains_impure_call(value):
+        return relax.BindingBlock
+    return relax.DataflowBlock
 
 
 def _regroup(

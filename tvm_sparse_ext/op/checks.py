@@ -133,7 +133,7 @@ def with_sizes(
 
 
 def valid_shape(shape: Sequence[Dim]) -> Requirement:
-    """That a tensor of this shape can exist."""
+    """The requirement that a tensor of this shape can exist."""
     most = _MOST_ELEMENTS // math.prod(max(static(size) or 1, 1) for size in shape)
     open_sizes = [maximum(size, 1) for size in shape if static(size) is None]
     fits = [product_fits(size, 1, most) for size in open_sizes[:1]]

@@ -145,7 +145,8 @@ class Operator:
         return results[0] if len(results) == 1 else tvm.ir.TupleType(results)
 
     def _register(self, key: str, value: Any) -> None:
-        """A later value replaces an earlier one, which TVM allows only at a higher level."""
+        """Sets an attribute of the operator. A later value replaces an earlier one, which TVM
+        allows only at a higher level."""
         tvm.ir.register_op_attr(self._key, key, value, next(_levels))
 
 

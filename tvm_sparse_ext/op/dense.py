@@ -20,7 +20,8 @@ REDUCE = Operator("reduce", "data: Tensor", Trait.FOLDS)
 
 @ELEMENTWISE.builder
 def elementwise(*operands: Expr, function: str) -> relax.Call:
-    """Applies a function of `kernels.scalar`. Only sizes that are statically 1 broadcast."""
+    """Applies a function of `kernels.language.scalar`. Only sizes that are statically 1
+    broadcast."""
     return ELEMENTWISE(*operands, function=function)
 
 

@@ -42,7 +42,8 @@ def embedding_bags(*operands: Any, layout: str) -> relax.Call:
 
 
 def call_for(results: Sequence[Bags]) -> relax.Call:
-    """The operands are each distinct tensor and scalar once, and `layout` refers to them."""
+    """The call that gives these results. Its operands are each distinct tensor and scalar once, and
+    its `layout` refers to them."""
     operands: list[Any] = []
     places: dict[Any, int] = {}
 

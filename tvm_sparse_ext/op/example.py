@@ -26,7 +26,8 @@ STEPS = kernels.STEPS
 
 
 def feature_rule(dtype: str, length: int | None, required: bool) -> list[int]:
-    """`length` is None for a sparse feature, and negative where any multiple will do."""
+    """A feature's row of the `rules` for `locate_features`. `length` is None for a sparse feature,
+    and negative where any multiple will do."""
     return [kernels.KINDS.get(dtype, 0), length or 0, (length is not None) + required]
 
 
@@ -53,7 +54,8 @@ def locate_features(
 def _locate_type(
     data: Expr, records: Expr, *_tables: Expr, demands: Sequence[str], **_options: str
 ) -> list[Any]:
-    [batch], width = strings_shape(data, records), len(demands)
+    [batch] = strings_shape(data, records)
+    width = len(demands)
     return [tensor_type(s, "int64") for s in ([width, batch], [width * batch + 1], [2 * width])]
 
 

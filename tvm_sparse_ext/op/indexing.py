@@ -71,9 +71,8 @@ def _checked(
         known = constant_array(indices)
         if np.all((known >= 0) & (known < np.array(sizes))):
             return indices
-    return bb.emit(
-        after(indices, emit_kernel(bb, checks.check_indices, indices, sizes, applies, node))
-    )
+    token = emit_kernel(bb, checks.check_indices, indices, sizes, applies, node)
+    return bb.emit(after(indices, token))
 
 
 @GATHER_ND.builder
@@ -241,8 +240,8 @@ def _patches_type(
 
 
 def _bitcast_type(data: Expr, dtype: str) -> Any:
-    (rows, width), bits = tensor_shape(data, "data", [2]), tvm.DataType(dtype).bits
-    own = tvm.DataType(dtype_of(data)).bits
+    rows, width = tensor_shape(data, "data", [2])
+    bits, own = tvm.DataType(dtype).bits, tvm.DataType(dtype_of(data)).bits
     expect(static(width) == max(bits // own, 1), "a row must hold one number of the wider type")
     return tensor_type([rows, max(own // bits, 1)], dtype)
 

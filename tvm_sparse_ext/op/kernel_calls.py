@@ -46,7 +46,8 @@ def call_kernel(
         return results
 
     function, arguments, types = gen_call_tir_inputs(traced, *operands, **options)
-    [stage], scalars = stages, [x for x in arguments if tvm.ir.is_prim_expr(x)]
+    [stage] = stages
+    scalars = [x for x in arguments if tvm.ir.is_prim_expr(x)]
     by_hand = isinstance(stage, te.ExternOp)
     if not by_hand and on_gpu() and not _scheduled_later.get():
         # TVM's own schedules launch an empty grid, which is an error, for an empty tensor.

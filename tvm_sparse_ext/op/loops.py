@@ -45,9 +45,8 @@ def _loop_type(step: Expr, goes_on: Expr, *operands: Expr) -> list[Any]:
 def _legalize_loop(bb: relax.BlockBuilder, step: Expr, goes_on: Expr, *operands: Expr) -> Expr:
     first = len(operands) + 1 - len(step.ty.ret.fields)
     fixed, state = operands[:first], [goes_on, *operands[first:], shape_expr([0])]
-    return _add_driver(bb, step, fixed, state)(
-        shape_expr([MOST_STEPS.bit_length()]), *fixed, *state
-    )
+    driver = _add_driver(bb, step, fixed, state)
+    return driver(shape_expr([MOST_STEPS.bit_length()]), *fixed, *state)
 
 
 def _add_driver(

@@ -62,7 +62,7 @@ def _legalize(
 
 
 def countable(shape: Sequence[Dim]) -> Requirement:
-    """That a sparse tensor can have this shape. No memory depends on it."""
+    """The requirement that a sparse tensor can have this shape. No memory depends on it."""
     fits = [product_fits(product(shape[:axis]), shape[axis]) for axis in range(1, len(shape))]
     condition = all_of(*(as_expr(size) >= 0 for size in shape), *fits)
     message = ["the shape ", *describe(shape), " is negative or has more than 2^63 elements"]

@@ -54,10 +54,10 @@ def segment_reduce(
 ) -> relax.Call:
     """Combines row `indices[i]` of `data`, or row `i`, into row `segment_ids[i]` of the result.
 
-    `combiner` is sum, mean, sqrtn, prod, max or min. With an `order` of "sorted" or "valid" the ids
-    are in `[0, segments)`, and a segment with no rows gives 0, or 1 for prod. With "any", as in
-    TensorFlow's unsorted operators, negative ids are left out, and max and min start from the
-    finite ends of the type.
+    `combiner` is sum, mean, sqrtn, prod, max, min or latest_max. With an `order` of "sorted" or
+    "valid" the ids are in `[0, segments)`, and a segment with no rows gives 0, or 1 for prod. With
+    "any", as in TensorFlow's unsorted operators, negative ids are left out, and max and min start
+    from the finite ends of the type.
     """
     optional = [] if indices is None else [indices]
     return SEGMENT_REDUCE(

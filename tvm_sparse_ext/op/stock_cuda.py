@@ -15,14 +15,16 @@ from ..runtime.vm.tvm_runtime import COMPILE_CALLBACK, load_cuda_runtime
 
 
 def _tvm_finds_a_toolkit() -> bool:
-    """It knows only the layout of NVIDIA's own installer and of conda."""
+    """Whether TVM finds a CUDA toolkit. It knows only the layouts of NVIDIA's installer and of
+    conda."""
     with suppress(RuntimeError):
         return any(Path(nvcc.find_cuda_path()).glob("targets/*/include/cuda_runtime.h"))
     return False
 
 
 def _compile(source: str) -> bytes:
-    """TVM asks while it builds if there is a driver, and otherwise when the library is loaded."""
+    """Compiles TVM's CUDA source. TVM asks while it builds if there is a driver, and otherwise when
+    the library is loaded."""
     if "TVM_CUDA_COMPILE_MODE" in os.environ or _tvm_finds_a_toolkit():
         return nvcc.tvm_callback_cuda_compile(source)
     target = tvm.target.Target.current(allow_none=True)

@@ -55,7 +55,8 @@ def sparse_to_dense(
 
 
 def _entries_and_width(indices: Expr) -> list[Dim]:
-    return [*tensor_shape(indices, "sparse_indices", [0, 1, 2], INDEX_DTYPES), 1, 1][:2]
+    shape = tensor_shape(indices, "sparse_indices", [0, 1, 2], INDEX_DTYPES)
+    return shape + [1] * (2 - len(shape))
 
 
 def _output_rank(indices: Expr, output_shape: Expr) -> int:

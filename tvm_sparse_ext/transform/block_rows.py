@@ -32,7 +32,8 @@ _ANCHORS = "packed_matmul sliding_matmul join_columns gather fingerprint find_ke
 
 
 def BlockRows() -> tvm.transform.Pass:
-    """Activations then stay in the cache, and the threads start once. It is for a CPU.
+    """Runs operators that treat rows independently on a block of rows at a time. Activations then
+    stay in the cache, and the threads start once. It is for a CPU.
 
     Before::
 
@@ -77,7 +78,8 @@ def _families(bindings: Sequence[relax.Binding]) -> dict[Expr, list[Expr]]:
         reached: set[Expr] = set()
         pending = [size]
         while pending:
-            reached |= (new := targets.get(pending.pop(), set()) - reached)
+            new = targets.get(pending.pop(), set()) - reached
+            reached |= new
             pending += new
         if len(ends := reached - targets.keys()) == 1:
             top = ends.pop()
@@ -232,7 +234,8 @@ class _Planner:
             )
         )
         for place, variable in enumerate(results):
-            self._block.rebind(variable, relax.TupleGetItem(made, place) if results[1:] else made)
+            member = relax.TupleGetItem(made, place) if len(results) > 1 else made
+            self._block.rebind(variable, member)
 
 
 def _leading_symbol(tensor: Expr) -> Expr | None:

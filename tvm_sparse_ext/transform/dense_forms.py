@@ -30,7 +30,8 @@ _COMPARED_BYTES = 256  # smaller constants are the same if their contents are
 
 
 class Forms:
-    """Each method gives a variable. All but `emit` take operands whose sizes have names."""
+    """Emits dense operators into a block. Each method gives a variable, and all but `emit` take
+    operands whose sizes have names."""
 
     def __init__(self, block: Block) -> None:
         self.block, self._bb = block, relax.BlockBuilder()
@@ -40,6 +41,9 @@ class Forms:
         call = self._bb.normalize(call)
         if (simpler := self.simpler(call)) is not None:
             return simpler
+        return self._emit_once(call)
+
+    def _emit_once(self, call: Expr) -> Expr:
         if (key := self._key(call)) not in self._known:
             self._known[key] = self.block.emit(call)
         return self._known[key]
@@ -88,12 +92,11 @@ class Forms:
             relax.op.permute_dims(stored, list(map(layout.stored.index, layout.parts)))
         )
         # Not through `emit`, which may come here again if the source is a reshape.
-        if (key := self._key(call)) not in self._known:
-            self._known[key] = self.block.emit(call)
-        return self.reshape(self._known[key], shape)
+        return self.reshape(self._emit_once(call), shape)
 
     def _key(self, value: Expr) -> Hashable:
-        """Equal for values that are. The node is left out: the first would be the one to fail."""
+        """A key that is equal for equal values. It leaves out the node, since the first would be
+        the one to fail."""
         if tvm.ir.is_prim_expr(value) or isinstance(value, relax.ShapeExpr):
             return tvm_ffi.StructuralKey(value)
         if isinstance(value, relax.Tuple):
@@ -212,9 +215,9 @@ def _matmul(forms: Forms, call: relax.Call) -> Expr | None:
 def _batched_matmul(forms: Forms, call: relax.Call) -> Expr | None:
     left, right = call.args
     (*batch, rows, columns), depth = shape_of(call), shape_of(left)[-1]
-    if not is_float(dtype_of(call)) or not all(
-        same_shape(shape_of(x)[:-2], batch) for x in call.args
-    ):
+    if not is_float(dtype_of(call)):
+        return None
+    if not all(same_shape(shape_of(x)[:-2], batch) for x in call.args):
         return None
     if static(depth) == 1:
         return forms.emit(relax.op.multiply(left, right))

@@ -16,7 +16,8 @@ _NARROWEST_CODES = 4  # with its scale and zero, a narrower row would be larger 
 
 
 def FindNarrowTables() -> tvm.transform.Pass:
-    """Such a lookup then fuses like any other, and its table still stays narrow.
+    """Makes a gather, a cast and a scale one lookup in a `wide_table`. That then fuses like any
+    other, and its table still stays narrow.
 
     Before::
 
@@ -32,9 +33,9 @@ def FindNarrowTables() -> tvm.transform.Pass:
 def _constant_rows(block: Block, value: Expr) -> tuple[relax.Call, Expr] | None:
     """The call and its table, if `value` is rows of a table."""
     call = block.maker(value, GATHER)
-    return (
-        None if call is None or attributes_of(call)["axis"] else (call, block.origin(call.args[0]))
-    )
+    if call is None or attributes_of(call)["axis"]:
+        return None
+    return call, block.origin(call.args[0])
 
 
 def _lookup(
@@ -54,7 +55,8 @@ def _absorb(block: Block, value: Expr) -> Expr | None:
         return _absorb_cast(block, value.args[0])
     if name not in ("subtract", "multiply", "add"):
         return None
-    for rows, other in (value.args, value.args[::-1])[: 1 if name == "subtract" else 2]:
+    orders = [value.args] if name == "subtract" else [value.args, value.args[::-1]]
+    for rows, other in orders:
         found = _constant_rows(block, rows)
         table = None if found is None else block.call(found[1], WIDE_TABLE)
         if found is None or table is None or dtype_of(table.args[0]) not in _CODES:
@@ -74,11 +76,9 @@ def _absorb_cast(block: Block, rows: Expr) -> Expr | None:
     is_narrow = dtype_of(table) in _FLOATS or (
         dtype_of(table) in _CODES and width >= _NARROWEST_CODES
     )
-    return (
-        _lookup(block, found[0], table, np.zeros(()), np.ones(()))
-        if is_narrow and count and width
-        else None
-    )
+    if not (is_narrow and count and width):
+        return None
+    return _lookup(block, found[0], table, np.zeros(()), np.ones(()))
 
 
 def _for_each_row(block: Block, value: Expr, lookup: relax.Call) -> np.ndarray | None:

@@ -16,8 +16,9 @@ from .rewriting import Block, block_pass
 
 
 def FoldConstants() -> tvm.transform.Pass:
-    """Like TVM's FoldConstant, but in one build for the whole function. It never stores a
-    broadcast, and leaves to run time operators that can fail and results far larger than the model.
+    """Folds constants as TVM's FoldConstant does, but in one build for the whole function. It never
+    stores a broadcast, and leaves to run time operators that can fail and results far larger than
+    the model.
 
     Before::
 
@@ -76,11 +77,13 @@ def _fold(block: Block) -> None:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="SerialLoops")
 def _serial(function: tirx.PrimFunc, _mod: tvm.IRModule, _context: object) -> tirx.PrimFunc:
-    """TVM's thread pool, once started, spins beside the model's and makes a forked child abort."""
+    """Keeps a kernel on one thread. TVM's pool, once started, spins beside the model's and makes a
+    forked child abort."""
     return function.with_body(on_one_thread(function.body))
 
 
 def evaluate(bindings: list[relax.Binding], wanted: list[Expr]) -> list[tvm.runtime.Tensor]:
+    """The values of the `wanted` variables of bindings that depend on constants alone."""
     # The constants become parameters, since TVM's passes copy and hash constants.
     parameters: dict[Expr, Expr] = {}
     renamed: dict[Expr, Expr] = {}

@@ -106,11 +106,9 @@ def _match_gathered(block: Block, reduction: relax.Call) -> _Gathered | None:
         if vector is not None and matching.row_gather(block, factor) is not None:
             data, weights = factor, vector
     gather = matching.row_gather(block, data)
-    return (
-        None
-        if gather is None
-        else _Gathered(gather.args[0], gather.args[1], weights, _node(gather))
-    )
+    if gather is None:
+        return None
+    return _Gathered(gather.args[0], gather.args[1], weights, _node(gather))
 
 
 def _check_gathered(reduction: relax.Call, found: _Gathered) -> None:
@@ -151,7 +149,7 @@ def _as_lookup(block: Block, reduction: relax.Call, found: _Gathered) -> Expr:
 
 
 def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
-    """A segment reduction of gathered rows. One of gathered numbers is no lookup."""
+    """Makes a lookup of a segment reduction of gathered rows, but not of gathered numbers."""
     found = _match_gathered(block, value) if SEGMENT_REDUCE.matches(value) else None
     if found is None or found.table.ty.ndim == 1:
         return None
@@ -160,7 +158,8 @@ def _pool_gathered_rows(block: Block, value: Expr) -> Expr | None:
 
 
 def _check_first_id(block: Block, ids: Expr, vocabulary: Dim, node: str) -> None:
-    """A single id beside no weights is broadcast to none, and the lookup would never see it."""
+    """Checks the first id apart. A single id beside no weights is broadcast to none, and the lookup
+    would never see it."""
     first = op.pick(ids, constant(np.zeros((1, 1), "int64")), as_tensor(0, dtype_of(ids)))
     bound = select(as_expr(shape_of(ids)[0]) > 0, vocabulary, 1)
     block.keep(op.in_bounds(block.emit(first), [bound], node=node))
@@ -186,11 +185,9 @@ def _match_weight_total(block: Block, value: Expr) -> _WeightTotal | None:
             return None
         terms = square.args[0]
     weights = matching.as_vector(block, terms)
-    return (
-        None
-        if weights is None
-        else _WeightTotal(total, weights, "mean" if root is None else "sqrtn")
-    )
+    if weights is None:
+        return None
+    return _WeightTotal(total, weights, "mean" if root is None else "sqrtn")
 
 
 def _is_total_of(block: Block, total: _WeightTotal, count: Dim, lookup: Lookup) -> bool:
@@ -205,7 +202,7 @@ def _is_total_of(block: Block, total: _WeightTotal, count: Dim, lookup: Lookup) 
 
 
 def _fold_division(block: Block, value: Expr) -> Expr | None:
-    """A weighted sum over the total of its weights."""
+    """Folds in the division of a weighted sum by the total of its weights."""
     safe = matching.function_call(block, value, "divide_no_nan")
     if (divide := block.call(value, "divide") if safe is None else safe) is None:
         return None
@@ -215,9 +212,8 @@ def _fold_division(block: Block, value: Expr) -> Expr | None:
     count, lookup = found
     lengths = equal_shapes("segment_ids", shape_of(lookup.rows), shape_of(total.weights))
     block.require([lengths], _node(total.reduction))
-    return Bags(
-        count, [_with(lookup, combiner=total.combiner, safe_divide=safe is not None)]
-    ).call()
+    divided = _with(lookup, combiner=total.combiner, safe_divide=safe is not None)
+    return Bags(count, [divided]).call()
 
 
 def _fills_alike(block: Block, fill: relax.Call | None, indices: Expr, count: Dim) -> bool:
@@ -253,12 +249,18 @@ def _match_unfilled_ids(block: Block, ids: Expr, fill: relax.Call, count: Dim) -
     return _match_unfilled(block, ids, indices, count)
 
 
+def _keep_checks_of_fill(block: Block, fill: relax.Call) -> None:
+    requirements = fill_requirements(fill.args[0], fill.args[1], shape_of(fill.args[2]))
+    block.require(requirements, _node(fill))
+
+
 def _without_fill(
     block: Block, lookup: Lookup, fill: relax.Call, ids: _Unfilled, weights: _Unfilled | None
 ) -> Lookup:
-    for source in (fill, ids.fill, *([] if weights is None else [weights.fill])):
-        requirements = fill_requirements(source.args[0], source.args[1], shape_of(source.args[2]))
-        block.require(requirements, _node(source))
+    _keep_checks_of_fill(block, fill)
+    _keep_checks_of_fill(block, ids.fill)
+    if weights is not None:
+        _keep_checks_of_fill(block, weights.fill)
     indices, values = fill.args[0], None if weights is None else weights.values
     return _with(
         replace(lookup, ids=ids.values, rows=indices, weights=values, entries=shape_of(indices)[0]),
@@ -273,7 +275,7 @@ def _without_fill(
 
 @_on_lookup
 def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
-    """Rows, ids and weights that all come from SparseFillEmptyRows."""
+    """Folds in a SparseFillEmptyRows that the rows, ids and weights all come from."""
     column = not lookup.pooling.empty and matching.as_column(block, lookup.rows, narrowed=True)
     fill = block.member(column[0], SPARSE_FILL_EMPTY_ROWS, 0) if column and column[1] == 0 else None
     if fill is None:
@@ -294,7 +296,7 @@ def _fold_fill(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
 
 
 def _fold_zeroing(block: Block, value: Expr) -> Expr | None:
-    """`where(row was empty, 0, pooled)`."""
+    """Folds in `where(row was empty, 0, pooled)`."""
     where = block.call(value, "where")
     found = None if where is None else _single(block, where.args[2])
     if where is None or found is None or matching.uniform(block, where.args[1]) != 0:
@@ -306,15 +308,13 @@ def _fold_zeroing(block: Block, value: Expr) -> Expr | None:
         return None
     if fill is None or not same_shape(shape_of(value), shape_of(where.args[2])):
         return None
-    block.require(
-        fill_requirements(fill.args[0], fill.args[1], shape_of(fill.args[2])), _node(fill)
-    )
+    _keep_checks_of_fill(block, fill)
     return Bags(count, [_with(lookup, empty="zero", default_id=0, default_weight=1.0)]).call()
 
 
 @_on_lookup
 def _fold_columns(block: Block, _count: Dim, lookup: Lookup) -> Lookup | None:
-    """Rows or ids that are a column of the indices are read in place."""
+    """Reads in place the rows or ids that are a column of the indices."""
     if lookup.rows is None:
         return None
     if (rows := matching.as_column(block, lookup.rows)) and rows[1] == 0:
@@ -356,7 +356,7 @@ def _with_conditions(block: Block, lookup: Lookup, mask: Expr) -> Lookup | None:
 
 @_on_lookup
 def _fold_filter(block: Block, _count: Dim, lookup: Lookup) -> Lookup | None:
-    """Rows, ids and weights that were all filtered by one mask."""
+    """Folds in one mask that has filtered the rows, ids and weights."""
     rows = lookup.rows is not None and matching.as_filtered(block, lookup.rows)
     if not rows or lookup.pooling.order == "sorted":
         return None
@@ -380,7 +380,7 @@ def _fold_filter(block: Block, _count: Dim, lookup: Lookup) -> Lookup | None:
 
 @_on_lookup
 def _fold_reshape(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
-    """Indices whose leading axes SparseReshape has merged into the row."""
+    """Folds in a SparseReshape that merges the leading axes of the indices into the row."""
     call = None if lookup.rows is None else block.member(lookup.rows, SPARSE_RESHAPE, 0)
     if call is None or lookup.inner_shape or not lookup.pooling.empty:
         return None
@@ -395,7 +395,7 @@ def _fold_reshape(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
 
 @_on_lookup
 def _fold_dense_ids(block: Block, count: Dim, lookup: Lookup) -> Lookup | None:
-    """A dense matrix of ids that was made sparse only to be looked up."""
+    """Reads in place a dense matrix of ids that was made sparse only to be looked up."""
     nonzero = None if lookup.rows is None else block.call(lookup.rows, NONZERO)
     picked = block.call(matching.unwidened(block, lookup.ids), GATHER_ND)
     if nonzero is None or picked is None or not block.same(picked.args[1], lookup.rows):

@@ -20,7 +20,8 @@ _LEAST_DEPTH = 64  # below this, the columns cost less in the matmul than a kern
 
 
 def FuseOneHot() -> tvm.transform.Pass:
-    """Indicator, bucketized and crossed columns in front of a dense layer are never built.
+    """Looks up the rows of a dense layer's weights, so that the indicator, bucketized and crossed
+    columns in front of it are never built.
 
     Before::
 
@@ -36,7 +37,7 @@ def FuseOneHot() -> tvm.transform.Pass:
 
 
 def _unshaped(block: Block, value: Expr) -> Expr:
-    """Through reshapes that keep the first and last axes."""
+    """The value before any reshapes that keep the first and last axes."""
     while (call := block.call(value, "reshape")) is not None:
         old, new = shape_of(call.args[0]), shape_of(call)
         if len(old) < 2 or not (same(old[0], new[0]) and same(old[-1], new[-1])):
@@ -68,7 +69,8 @@ def _hot_ids(block: Block, piece: Expr) -> Expr | None:
 
 
 def _is_finite(weights: Expr) -> bool:
-    """Zero times infinity is NaN, which a lookup would not give."""
+    """Whether the weights are constant, finite floats. Zero times infinity is NaN, which a lookup
+    would not give."""
     is_known = is_constant(weights) and is_float(dtype_of(weights))
     return is_known and bool(np.isfinite(constant_array(weights)).all())
 
@@ -143,10 +145,8 @@ def _fuse_counts(block: Block, value: Expr) -> Expr | None:
     if found is None or not _is_finite(weights) or shape_of(weights)[0] < _LEAST_DEPTH:
         return None
     cells = block.emit(op.drop_repeats(found[0])) if found[1] else found[0]
-    depth, table = (
-        as_tensor(shape_of(weights)[0], "int64"),
-        constant(constant_array(weights) * scales[:, None]),
-    )
+    depth = as_tensor(shape_of(weights)[0], "int64")
+    table = constant(constant_array(weights) * scales[:, None])
     rows, columns = (
         block.emit(op.elementwise(cells, depth, function=f)) for f in ("floor_divide", "floor_mod")
     )

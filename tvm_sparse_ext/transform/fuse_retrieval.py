@@ -17,8 +17,8 @@ from .row_costs import LARGEST_BYTES
 
 
 def FuseRetrieval() -> tvm.transform.Pass:
-    """The scores of a large catalogue never reach memory. It expects `PackMatmuls` first. Those
-    of a small one stay in the cache, by `BlockRows`.
+    """Fuses a product and its top-k, so that the scores of a large catalogue never reach memory.
+    Those of a small one stay in the cache, by `BlockRows`. It expects `PackMatmuls` first.
 
     Before::
 
@@ -35,7 +35,7 @@ def FuseRetrieval() -> tvm.transform.Pass:
 def fuse_retrieval(block: Block) -> None:
     if on_gpu() or not any(TOP_POSITIONS.matches(binding.value) for binding in block.bindings):
         return
-    #: The variables that are the scores at some top positions, and those positions.
+    # The variables that are the scores at some top positions, and those positions.
     takers = {
         b.var: top for b in block.bindings if (top := _positions_taken(block, b.value)) is not None
     }
@@ -45,9 +45,8 @@ def fuse_retrieval(block: Block) -> None:
             block.rebind(binding.var, scores)
             continue
         readers = 1 + sum(top.same_as(binding.var) for top in takers.values())
-        if (
-            call := block.attempt(functools.partial(_fused, readers=readers), binding.value)
-        ) is None:
+        call = block.attempt(functools.partial(_fused, readers=readers), binding.value)
+        if call is None:
             block.carry(binding)
             continue
         both = block.emit(call)

@@ -19,7 +19,8 @@ from .view_rows import fixed_parameters, fixed_row
 
 
 def HoistProjections() -> tvm.transform.Pass:
-    """One large product is faster than many of a few rows each.
+    """Moves the product of each step of a sequence and a constant before the loop. One large
+    product is faster than many of a few rows each.
 
     Before::
 
@@ -35,15 +36,14 @@ def HoistProjections() -> tvm.transform.Pass:
         done: set[Expr] = set()
         # A function that this replaces has loops of its own, which its copy then has too.
         while pending := sorted(set(_relax_functions(bb.get())) - done, key=lambda x: x.name_hint):
-            done.add(name := pending[0])
+            name = pending[0]
+            done.add(name)
             if _has_loop(function := bb.get()[name]):
                 rule = functools.partial(_hoist, bb)
                 bb.update_func(name, rewrite_blocks(function, operator.methodcaller("apply", rule)))
-        return (
-            without_unused_functions(bb.get())
-            if len(bb.get().functions) > len(mod.functions)
-            else mod
-        )
+        if len(bb.get().functions) > len(mod.functions):
+            return without_unused_functions(bb.get())
+        return mod
 
     return tvm.transform.module_pass(transform, opt_level=0, name="HoistProjections")
 

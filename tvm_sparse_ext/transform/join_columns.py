@@ -17,7 +17,8 @@ _WIDEST = 1 << 14  # the threads share out rows, so longer ones are left to `con
 
 
 def JoinColumns() -> tvm.transform.Pass:
-    """One loop over the columns checks each id and copies its row.
+    """Makes a concatenation of lookups one loop over the columns, which checks each id and copies
+    its row.
 
     Before::
 

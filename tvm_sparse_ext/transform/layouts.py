@@ -47,7 +47,7 @@ class Layout:
         return Layout(self.source, self.stored, axes, self.transposes + 1)
 
     def reshaped(self, shape: Sequence[Dim]) -> "Layout | None":
-        """None if an axis would cut across parts."""
+        """The layout after a reshape, or None if an axis would cut across parts."""
         flat = Layout(self.source, self.stored, [self.parts]).merged()
         stored, rest, axes = flat.stored, flat.parts, []
         for size in shape:
@@ -60,7 +60,8 @@ class Layout:
                     if (extra := quotient(part.size, size)) is None:
                         return None
                     place = stored.index(part)
-                    stored[place : place + 1] = part, second = Part(size), Part(extra)
+                    part, second = Part(size), Part(extra)
+                    stored[place : place + 1] = part, second
                     rest.insert(0, second)
                 axis.append(part)
                 size = 1 if missing is None else missing

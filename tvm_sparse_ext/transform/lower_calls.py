@@ -47,7 +47,7 @@ def BoundAllocations(limit: int = DEFAULT_MEMORY_LIMIT) -> tvm.transform.Pass:
         if call.op != tvm.ir.Op.get("relax.memory.alloc_storage"):
             return call
         [size] = call.args[0].values
-        if (static(size) or limit + 1) <= limit or static(size) == 0:
+        if (known := static(size)) is not None and (known == 0 or known <= limit):
             return call
         rounded = const(1) << bit_length(maximum(size, _PAGE) - 1)
         bounded = select(

@@ -51,8 +51,9 @@ def unbroadcast(block: Block, value: Expr) -> Expr:
 
 def uniform(block: Block, value: Expr) -> Any:
     """The one number that every element is, or None."""
-    while (call := block.call(value := unbroadcast(block, value), "reshape")) is not None:
-        value = call.args[0]
+    value = unbroadcast(block, value)
+    while (call := block.call(value, "reshape")) is not None:
+        value = unbroadcast(block, call.args[0])
     source = block.origin(value)
     if not is_constant(source):
         return None
@@ -94,11 +95,9 @@ def as_column(block: Block, value: Expr, narrowed: bool = False) -> tuple[Expr, 
 def row_gather(block: Block, value: Expr) -> relax.Call | None:
     """The call, if `value` is `data[indices]` for a vector of indices."""
     call = block.call(value, GATHER)
-    return (
-        call
-        if call is not None and attributes_of(call)["axis"] == 0 and call.args[1].ty.ndim == 1
-        else None
-    )
+    if call is None or attributes_of(call)["axis"] != 0 or call.args[1].ty.ndim != 1:
+        return None
+    return call
 
 
 def as_filtered(block: Block, value: Expr) -> tuple[Expr, Expr] | None:
@@ -106,10 +105,14 @@ def as_filtered(block: Block, value: Expr) -> tuple[Expr, Expr] | None:
     gather = row_gather(block, value)
     if gather is None:
         return None
-    positions, column = gather.args[1], as_column(block, gather.args[1])
-    reshape = block.call(positions, "reshape")
-    source = column[0] if column else None if reshape is None else reshape.args[0]
-    nonzero = None if source is None else block.call(source, NONZERO)
+    positions = gather.args[1]
+    if column := as_column(block, positions):
+        source = column[0]
+    elif (reshape := block.call(positions, "reshape")) is not None:
+        source = reshape.args[0]
+    else:
+        return None
+    nonzero = block.call(source, NONZERO)
     if nonzero is None or nonzero.args[0].ty.ndim != 1 or dtype_of(nonzero.args[0]) != "bool":
         return None
     return gather.args[0], nonzero.args[0]
@@ -180,11 +183,10 @@ def recompute(block: Block, value: Expr, source: Expr, replacement: Expr) -> Exp
 
 def concat(block: Block, value: Expr) -> tuple[list[Expr], int] | None:
     """The parts and the axis, if `value` is a concatenation whose sizes all have names."""
-    call = (
-        block.call(value, "concat")
-        if isinstance(value, relax.Call)
-        else block.maker(value, "concat")
-    )
+    if isinstance(value, relax.Call):
+        call = block.call(value, "concat")
+    else:
+        call = block.maker(value, "concat")
     if call is None or call.attrs.axis is None or known_shape(call.ty) is None:
         return None
     parts, axis = block.definition(call.args[0]), int(call.attrs.axis) % call.ty.ndim

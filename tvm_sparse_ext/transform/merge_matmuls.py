@@ -18,8 +18,9 @@ _NARROW = range(2, 8)
 
 
 def MergeMatmuls() -> tvm.transform.Pass:
-    """Such as the gates of a mixture of experts, each of which would leave most of a vector idle.
-    `StackColumns` merges those whose results are concatenated, of any width.
+    """Merges narrow products of one input, such as the gates of a mixture of experts, each of which
+    would leave most of a vector idle. `StackColumns` merges those whose results are concatenated,
+    of any width.
 
     Before::
 
@@ -55,8 +56,8 @@ def _merge(block: Block) -> None:
                 op.matmul(left, constant(np.concatenate([*group.values()], 1)))
             )
         earlier = itertools.takewhile(lambda other: not other.same_as(value), group)
-        *lead, _ = shape = shape_of(value)
-        begin = [*[0] * len(lead), sum(group[other].shape[1] for other in earlier)]
+        shape = shape_of(value)
+        begin = [0] * (len(shape) - 1) + [sum(group[other].shape[1] for other in earlier)]
         return op.window(joint[left], begin, shape, [1] * len(shape))
 
     if any(len(group) > 1 for group in siblings.values()):

@@ -14,8 +14,8 @@ from .rewriting import Block, Declined, block_pass
 
 
 def MergeShards() -> tvm.transform.Pass:
-    """Works for any rule that gives each id in `[0, rows)` a place of its own and others none,
-    which it finds out by evaluating the rule.
+    """Joins the shards of a constant table. It works for any rule that gives each id in `[0, rows)`
+    a place of its own and others none, which it finds out by evaluating the rule.
 
     Before::
 

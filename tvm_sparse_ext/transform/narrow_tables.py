@@ -30,8 +30,8 @@ _LARGEST_CODE = 255
 
 
 def NarrowTables(kind: str = "float32") -> tvm.transform.Pass:
-    """A table that `FindNarrowTables` has found stays as it is. Those of float32 that only lookups
-    read become `kind`: `"float16"`, or `"int8"` with a scale and a zero for each row.
+    """Stores the tables of float32 that only lookups read as `kind`: `"float16"`, or `"int8"` with
+    a scale and a zero for each row. A table that `FindNarrowTables` has found keeps its numbers.
 
     Before::
 
@@ -46,7 +46,8 @@ def NarrowTables(kind: str = "float32") -> tvm.transform.Pass:
     packed: dict[tuple[Expr, bytes, bytes], Expr] = {}
 
     def as_stored(table: Expr, *numbers: np.ndarray) -> Expr:
-        """Each lookup has a `wide_table` of its own, and they must share one copy."""
+        """The table as kernels read it. Each lookup has a `wide_table` of its own, and they must
+        share one copy."""
         if (key := (table, numbers[0].tobytes(), numbers[1].tobytes())) not in packed:
             packed[key] = constant(_as_stored(constant_array(table), *numbers))
         return packed[key]
@@ -60,9 +61,9 @@ def NarrowTables(kind: str = "float32") -> tvm.transform.Pass:
                 return as_stored(codes, *map(constant_array, numbers))
             table = block.origin(table)
             is_table = is_constant(table) and dtype_of(table) == "float32" and table.ty.ndim == 2
-            return (
-                narrowed(table) if kind != "float32" and is_table and table not in others else None
-            )
+            if kind == "float32" or not is_table or table in others:
+                return None
+            return narrowed(table)
 
         block.apply(lambda block, value: _reading(block, value, stored))
 
@@ -132,7 +133,7 @@ def _as_stored(table: np.ndarray, zero: np.ndarray, scale: np.ndarray) -> np.nda
     """A `wide_table` in the form that kernels read, with the same numbers."""
     if table.itemsize == 2:
         return table if table.dtype == "float16" else table.view(np.uint16)
-    shift = 128 * (table.dtype == "int8")
+    shift = 128 if table.dtype == "int8" else 0
     zeros, scales = (np.broadcast_to(x, (len(table), 1)) for x in (zero + np.float32(shift), scale))
 
     def rows(part: slice) -> np.ndarray:
@@ -144,7 +145,7 @@ def _as_stored(table: np.ndarray, zero: np.ndarray, scale: np.ndarray) -> np.nda
 
 
 def _narrowed(table: np.ndarray, kind: str) -> Expr | None:
-    """None for a table that is too small to matter, or that has numbers which do not fit."""
+    """The table as `kind`, or None if it is too small to matter or has numbers that do not fit."""
     width = table.shape[1]
     is_quantized = kind == "int8" and stored_width(width, QUANTIZED) < 2 * width
     largest = np.finfo("float32").max / 4 if is_quantized else np.finfo("float16").max
@@ -158,7 +159,7 @@ def _narrowed(table: np.ndarray, kind: str) -> Expr | None:
 
 
 def _quantized(rows: np.ndarray) -> np.ndarray:
-    """The codes of each row span it, from its smallest number to its largest."""
+    """The rows as codes that span each, from its smallest number to its largest."""
     low, high = rows.min(1, keepdims=True), rows.max(1, keepdims=True)
     # A row of one number needs a scale too, and no scale may be denormal.
     scale = np.maximum(np.maximum(high - low, np.abs(low) * 2**-10) / _LARGEST_CODE, 2**-120)

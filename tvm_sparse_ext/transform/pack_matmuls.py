@@ -46,7 +46,8 @@ def _pack(block: Block, value: Expr) -> Expr | None:
 
 
 def _skip_patches(block: Block, value: Expr) -> Expr | None:
-    """Along one axis and without dilation, each patch is a stretch of the image."""
+    """Reads the input of a convolution in place. Along one axis and without dilation, each patch is
+    a stretch of the image."""
     flat = block.call(value.args[0], "reshape") if PACKED_MATMUL.matches(value) else None
     cut = None if flat is None else block.call(flat.args[0], find_operator("patches"))
     if (
@@ -152,7 +153,8 @@ def _is_mild(numbers: np.ndarray) -> bool:
 
 
 def _fold_scale(block: Block, call: relax.Call, scale: Expr, shape: list[Dim]) -> relax.Call | None:
-    """Such as that of a batch normalisation."""
+    """Folds a constant scale, such as that of a batch normalisation, into the weights and the
+    bias."""
     left, panels, columns, *bias = call.args
     packing, factors = block.maker(panels, PACK_PANELS), _finite_array(block, scale)
     if (

@@ -177,7 +177,7 @@ class Block:
     # Rewriting
 
     def apply(self, *rules: Rule) -> None:
-        """One sweep for each rule. It is applied to each binding until it declines."""
+        """Makes one sweep for each rule, which is applied to each binding until it declines."""
         for rule in rules:
             for binding in self.bindings:
                 value = original = binding.value
@@ -225,7 +225,7 @@ class Block:
 
     @property
     def earlier_symbols(self) -> list[Expr]:
-        """Those that the function defines before this block."""
+        """The symbols that the function defines before this block."""
         return self._outside.defined
 
     def definitions(self, bindings: Iterable[relax.Binding]) -> list[list[Expr]]:
@@ -297,8 +297,8 @@ def block_pass(name: str, rewrite: Callable[[Block], Any]) -> tvm.transform.Pass
 
 
 def in_one_block(passes: Sequence[tvm.transform.Pass], name: str) -> tvm.transform.Pass:
-    """Block passes in turn. Each alone joins a function's blocks and splits them again, which takes
-    longer than most rewrites do, so here that happens once for all."""
+    """Runs block passes in turn. Each alone joins a function's blocks and splits them again, which
+    takes longer than most rewrites do, so here that happens once for all."""
 
     def join(function: relax.Function, _mod: tvm.IRModule, _context: Any) -> relax.Function:
         return join_blocks(function).with_attr(_STAYS_JOINED, True)

@@ -15,8 +15,8 @@ from .layouts import order_of
 
 
 class Rows(NamedTuple):
-    """The `axis` of a tensor is `[repeats, size, rest]` flattened, and the middle one is the rows.
-    It repeats where attention heads were moved into the batch."""
+    """Where the rows lie in a tensor. Its `axis` is `[repeats, size, rest]` flattened, and the
+    middle one is the rows. They repeat where attention heads were moved into the batch."""
 
     axis: int
     size: Expr
@@ -40,7 +40,7 @@ def tensors_of(call: relax.Call) -> list[Expr]:
 
 
 def find_rows(tensor: Expr, sizes: Collection[Expr]) -> Rows | None:
-    """Where the one of these symbols that the shape has is, unless the shape has more or fewer."""
+    """The rows of a tensor whose shape has exactly one of these symbols, or else None."""
     shape = known_shape(tensor.ty) or []
     axes = [axis for axis, size in enumerate(shape) if mentions([size], sizes)]
     if len(axes) != 1 or (factors := factors_of(shape[axes[0]])) is None:
@@ -181,9 +181,8 @@ def _unmoved(call: relax.Call) -> list[AxisMap]:
     """The axes that a window or a pad neither shifts nor strides."""
     strides = attributes_of(call).get("strides", [1] * call.ty.ndim)
     steps = enumerate(zip(call.args[1].fields, strides, strict=True))
-    return [{axis: axis for axis, (start, step) in steps if (static(start), step) == (0, 1)}, {}][
-        : len(tensors_of(call))
-    ]
+    kept = {axis: axis for axis, (start, step) in steps if (static(start), step) == (0, 1)}
+    return [kept] if WINDOW.matches(call) else [kept, {}]  # a pad has its value too
 
 
 def _reduced(call: relax.Call) -> list[AxisMap]:
@@ -204,7 +203,9 @@ def _multiplied(call: relax.Call) -> list[AxisMap]:
     rank = call.ty.ndim
     order = attributes_of(call).get("order") or range(rank)
     left = {own: axis for axis, own in enumerate(order) if axis < rank - 1}
-    return [left, _first(call.args[1].ty.ndim - 3), {}][: len(tensors_of(call))]
+    maps = [left, _first(call.args[1].ty.ndim - 3)]
+    has_bias = len(tensors_of(call)) > 2
+    return [*maps, {}] if has_bias else maps
 
 
 def _by_last_operand(call: relax.Call) -> list[AxisMap]:

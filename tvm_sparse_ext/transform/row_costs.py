@@ -30,7 +30,7 @@ _PRODUCTS_PER_CYCLE = 16
 
 
 def costs_of_a_row(calls: Sequence[relax.Call], family: Sequence[Expr]) -> list[Dim]:
-    """About its cycles in all the calls, and its bytes in the largest result."""
+    """About the cycles of a row in all the calls, and its bytes in the largest result."""
     cycles = sum(_per_row(_cycles(call), family) for call in calls)
     return [simplify(cycles), _largest(_per_row(_bytes(call), family) for call in calls)]
 
@@ -45,7 +45,8 @@ def _largest(amounts: Iterable[Dim]) -> Dim:
     amounts = list(amounts)
     result: Dim = max(static(amount) or 0 for amount in amounts)
     for amount in amounts:
-        result = result if static(amount) is not None else maximum(result, amount)
+        if static(amount) is None:
+            result = maximum(result, amount)
     return simplify(result)
 
 

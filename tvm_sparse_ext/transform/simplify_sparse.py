@@ -85,9 +85,8 @@ def _hoist_into_table(block: Block, value: Expr) -> Expr | None:
     if rows is None or not all(map(static, [*shape_of(data)[1:], *shape_of(rows)[1:]])):
         return None
     gather = block.definition(rows)
-    if byte_count(shape_of(data)[1:], dtype_of(data)) > byte_count(
-        shape_of(rows)[1:], dtype_of(rows)
-    ):
+    new_bytes, old_bytes = (byte_count(shape_of(x)[1:], dtype_of(x)) for x in (data, rows))
+    if new_bytes > old_bytes:
         return None  # the table would grow
     table = matching.recompute(block, data, rows, gather.args[0])
     picked = block.emit(relax.Call(gather.op, [table, gather.args[1]], gather.attrs))
@@ -99,10 +98,8 @@ def _drop_unique(block: Block, value: Expr) -> Expr | None:
     indexed = SEGMENT_REDUCE.matches(value) and len(value.args) == 4
     if not indexed and matching.row_gather(block, value) is None:
         return None
-    inner, unique = (
-        matching.row_gather(block, value.args[0]),
-        block.member(value.args[-1], UNIQUE, 1),
-    )
+    inner = matching.row_gather(block, value.args[0])
+    unique = block.member(value.args[-1], UNIQUE, 1)
     if inner is None or unique is None:
         return None
     distinct = block.member(inner.args[1], UNIQUE, 0)

@@ -15,7 +15,8 @@ from .rewriting import Block, block_pass
 
 
 def SinkWindows() -> tvm.transform.Pass:
-    """Each piece then fuses with its own reader, as the gates of an LSTM do.
+    """Computes a sum in the pieces that are read. Each then fuses with its own reader, as the gates
+    of an LSTM do.
 
     Before::
 
@@ -52,8 +53,9 @@ def _cut_operands(sums: set[Expr], block: Block, value: Expr) -> Expr | None:
     def cut(operand: Expr) -> Expr:
         pairs = zip(shape_of(operand), axes[len(axes) - operand.ty.ndim :], strict=True)
         own = [(0, 1, 1) if static(size) == 1 else axis for size, axis in pairs]
-        return (
-            block.emit(op.window(operand, *map(list, zip(*own, strict=True)))) if own else operand
-        )
+        if not own:
+            return operand
+        begin, shape, strides = map(list, zip(*own, strict=True))
+        return block.emit(op.window(operand, begin, shape, strides))
 
     return relax.op.add(*map(cut, block.definition(value.args[0]).args))

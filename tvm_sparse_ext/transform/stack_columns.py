@@ -53,7 +53,8 @@ class _Stacker:
     def improve(self, block: Block, value: Expr) -> Expr | None:
         if (found := matching.concat(block, value)) is None:
             return None
-        (parts, axis), pieces = found, []
+        parts, axis = found
+        pieces = []
         for _, alike in itertools.groupby(map(block.unaliased, parts), self._kind):
             run = list(alike)
             if len(run) < 2 or (stacked := self._combined(run, axis)) is None:
@@ -67,12 +68,14 @@ class _Stacker:
         return self._forms.emit(relax.op.concat(pieces, axis)) if len(pieces) < len(parts) else None
 
     def _kind(self, x: Expr) -> Hashable:
-        """Equal for tensors of one type that one operator makes of such."""
+        """A key that is equal for tensors of one type that one operator makes of such."""
         if (call := self._block.maker(x)) is None:
             return tvm_ffi.StructuralKey(x.ty)
         own = {name: value for name, value in attributes_of(call).items() if name != "node"}
-        is_generic = matching.is_elementwise(call) or MATMUL.matches(call)
-        operands = call.args if is_generic else call.args[:1] if _is_view(call) else []
+        if matching.is_elementwise(call) or MATMUL.matches(call):
+            operands = call.args
+        else:
+            operands = call.args[:1] if _is_view(call) else []
         types = tvm_ffi.StructuralKey([x.ty, *(operand.ty for operand in operands)])
         return callee_name(call), repr(own), types
 
@@ -112,10 +115,8 @@ class _Stacker:
         return self._forms.emit(op.gather(x, constant(np.array(places, "int32")), axis))
 
     def _through_operator(self, parts: list[Expr], axis: int) -> Expr | None:
-        calls, shape = (
-            [x for part in parts if (x := self._block.maker(part)) is not None],
-            shape_of(parts[0]),
-        )
+        calls = [x for part in parts if (x := self._block.maker(part)) is not None]
+        shape = shape_of(parts[0])
         if len(calls) < len(parts):
             return None
         first = calls[0]
@@ -191,7 +192,7 @@ class _Stacker:
         return forms.reshape(forms.sum_of_products(factors, constant(weights), -2), wanted)
 
     def _windows(self, calls: list[relax.Call], axis: int) -> Expr | None:
-        """Pieces of one tensor that differ in where they start along one axis."""
+        """Stacks pieces of one tensor that differ in where they start along one axis."""
         forms, source, shape = self._forms, calls[0].args[0], shape_of(calls[0])
         sources = {self._block.unaliased(call.args[0]) for call in calls}
         if len(sources) > 1 or set(attributes_of(calls[0])["strides"]) != {1}:
@@ -200,7 +201,8 @@ class _Stacker:
         moving = [own for own, row in enumerate(starts) if not all(same(x, row[0]) for x in row)]
         if len(moving) != 1:
             return None
-        [along], begin, sizes = moving, [row[0] for row in starts], list(shape)
+        [along] = moving
+        begin, sizes = [row[0] for row in starts], list(shape)
         size, firsts = shape[along], list(map(static, starts[along]))
         if all(same(x, begin[along] + i * size) for i, x in enumerate(starts[along])):
             sizes[along] = len(calls) * size

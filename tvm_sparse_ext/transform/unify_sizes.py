@@ -17,8 +17,9 @@ from .rewriting import Block, block_pass, reads
 
 
 def UnifySizes() -> tvm.transform.Pass:
-    """Each input has a batch size of its own, so the importer checks and broadcasts wherever two
-    meet. A check that fails anywhere fails the call, so all may be made first, and relied on.
+    """Gives one name to sizes that the model checks to be equal. Each input has a batch size of its
+    own, so the importer checks and broadcasts wherever two meet. A check that fails anywhere fails
+    the call, so all may be made first, and relied on.
 
     Before::
 
@@ -129,12 +130,9 @@ class _Unifier:
     def _value(self, value: Expr) -> Expr:
         if tvm.ir.is_prim_expr(value):
             scalar = self._scalar(value)
-            # Relax would bind a bare scalar call to a variable.
-            return (
-                tirx.Select(as_expr(True), scalar, scalar)
-                if isinstance(scalar, relax.Call)
-                else scalar
-            )
+            if isinstance(scalar, relax.Call):  # which Relax would bind to a variable
+                return tirx.Select(as_expr(True), scalar, scalar)
+            return scalar
         if isinstance(value, relax.ShapeExpr):
             return shape_expr(list(map(self._scalar, value.values)))
         if isinstance(value, relax.Tuple):
@@ -156,7 +154,8 @@ class _Unifier:
             value = _without_true_conditions(value)
         ty = self._type(binding.ty) if isinstance(binding, relax.MatchCast) else value.ty
         if not tvm_ffi.structural_equal(ty, value.ty):
-            block.carry(relax.MatchCast(result := relax.DataflowVar("lv", ty), value, ty))
+            result = relax.DataflowVar("lv", ty)
+            block.carry(relax.MatchCast(result, value, ty))
         else:
             result = value if type(value) in (relax.Var, relax.DataflowVar) else block.emit(value)
         self._variables[binding.var] = result

@@ -14,8 +14,8 @@ from .rewriting import Block, rewrite_blocks
 
 
 def ViewRows() -> tvm.transform.Pass:
-    """A native program then copies nothing. A variable of the loop is left alone, since a view
-    would keep it from being written in place.
+    """Makes a loop's read of one step a view, which a native program does not copy. A variable of
+    the loop is left alone, since a view would keep it from being written in place.
 
     Before::
 
@@ -41,7 +41,7 @@ def ViewRows() -> tvm.transform.Pass:
 
 
 def fixed_parameters(step: relax.Function) -> list[Expr]:
-    """Those of a loop's body that are the same in every round."""
+    """The parameters of a loop's body that are the same in every round."""
     return list(step.params)[: -len(step.ret_ty.fields)]
 
 
@@ -50,7 +50,7 @@ def fixed_row(block: Block, value: Expr, step: relax.Function) -> tuple[Expr, Ex
     if (cut := block.call(value, WINDOW)) is None or set(attributes_of(cut)["strides"]) != {1}:
         return None
     sequence = block.origin(cut.args[0])
-    is_row = sequence in set(fixed_parameters(step)) and same_shape(
-        shape_of(cut), [1, *shape_of(sequence)[1:]]
-    )
+    if sequence not in set(fixed_parameters(step)):
+        return None
+    is_row = same_shape(shape_of(cut), [1, *shape_of(sequence)[1:]])
     return (sequence, cut.args[1].fields[0]) if is_row else None

@@ -42,7 +42,7 @@ from .frame import FRAME, WEIGHTS, Shape, Tensor
 from .kernels import NeedsTheVm
 from .steps import Steps
 
-#: Of the largest tensor in a block. A few such fit the first cache, beside a stretch of weights.
+#: The size of a block's largest tensor. A few such fit the first cache, beside some weights.
 _BLOCK_BYTES = 1 << 15
 _TILE_ROWS = 6  # of a matrix product
 _MOST_BLOCK_ROWS = 32 * _TILE_ROWS
@@ -148,7 +148,8 @@ class BlockSteps(Steps):
 
 
 def _share_function(inner: BlockSteps, block: str, architecture: str) -> Function:
-    """Runs the rows from `first` to `end` in blocks of `height`, and at least one block."""
+    """The function that runs the rows from `first` to `end` in blocks of `height`, and at least one
+    block."""
     c, parameters = Code(), list(map(symbol, ("passed", "weights", "first", "end", "height")))
     passed, weights, first, end, height = parameters
     slot_words = inner.memory.slot_count * sizeof(Slot) // 8
@@ -165,11 +166,12 @@ def _share_function(inner: BlockSteps, block: str, architecture: str) -> Functio
 
 
 def _power_of_two_below(count: Expr) -> Expr:
-    return const(1) << bit_length(count) - 1
+    return const(1) << (bit_length(count) - 1)
 
 
 def _driver_function(inner: BlockSteps, share: str, is_serial: bool) -> Function:
-    """Shares out the rows. The blocks differ with their number, and the results do not."""
+    """The function that shares out the rows. The blocks differ with their number, and the results
+    do not."""
     c = Code()
     parameters = list(map(symbol, ("passed", "weights", "rows", "cycles", "row_bytes")))
     passed, weights, rows, cycles, row_bytes = parameters

@@ -102,7 +102,8 @@ class MemoryPlan:
 
     @staticmethod
     def address_of(slot: int) -> Expr:
-        """Slots have negative numbers, since they lie before the frame."""
+        """The address of a slot's record. Slots have negative numbers, since they lie before the
+        frame."""
         return FRAME + slot * sizeof(Slot)
 
     def take(self, size: Hashable, is_result: bool) -> int:
@@ -112,7 +113,8 @@ class MemoryPlan:
             slot = self.new_slot()
         else:
             alike = (slot for slot in reversed(self._free) if self._sizes[slot] == size)
-            self._free.remove(slot := next(alike, self._free[-1]))
+            slot = next(alike, self._free[-1])
+            self._free.remove(slot)
         if is_result:
             self.result_slots.append(slot)
         else:
@@ -126,7 +128,7 @@ class MemoryPlan:
 
     @contextmanager
     def alternative(self) -> Iterator[None]:
-        """For a branch, since the next one starts from the same holders."""
+        """Restores the holders after one arm of a branch, since the next starts from the same."""
         before = self._holders.copy()
         yield
         self._holders = before

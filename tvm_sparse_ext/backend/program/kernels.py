@@ -60,12 +60,13 @@ class Kernel:
 
     def in_order(self, operands: list[Any]) -> list[Any]:
         """The operands and results of a call, in the order that the other methods take them."""
-        return (
-            [operands[place] for place in self._order] if len(operands) == len(self._order) else []
-        )
+        if len(operands) != len(self._order):
+            return []
+        return [operands[place] for place in self._order]
 
     def accepts(self, operands: Sequence[tuple[str, int | None]]) -> bool:
-        """Given the dtype and rank of each operand and result. A scalar has no rank."""
+        """Whether the kernel takes operands and results of these dtypes and ranks. A scalar has no
+        rank."""
         own = [
             (str(x.dtype), len(x.shape)) if tirx.is_buffer_var(x) else (dtype_of(x), None)
             for x in self._parameters
@@ -114,7 +115,7 @@ class Kernel:
 
 
 def _reading_late(body: tirx.Stmt, values: Mapping[Expr, Expr]) -> tirx.Stmt:
-    """Statements that only copy sizes and addresses read them from the table there and then.
+    """Makes statements that only copy sizes and addresses read them from the table there and then.
     LLVM takes quadratic time to find registers for thousands that are all read at the start."""
     sizes = {name: value for name, value in values.items() if tvm.ir.is_prim_var(name)}
 
@@ -141,8 +142,8 @@ def _from_word(word: Expr, argument: Expr) -> Expr:
 
 
 def _fixed_order(kernel: tirx.PrimFunc) -> list[int]:
-    """The tensors, and then the scalars as they are first used. TVM orders those by their
-    addresses, and the same model must give the same library in every process."""
+    """The places of the tensors, and then of the scalars as they are first used. TVM orders those
+    by their addresses, and the same model must give the same library in every process."""
     places = {x: place for place, x in enumerate(kernel.params)}
     tensors = list(filter(tirx.is_buffer_var, places))
     scalars = [x for x in places if not tirx.is_buffer_var(x)]

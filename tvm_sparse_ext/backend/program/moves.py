@@ -21,10 +21,12 @@ def _swap(c: Code, first: At[Slot], second: At[Slot]) -> None:
 
 
 def _fit_function(name: str, steps: Steps) -> Function:
-    """Makes a slot start with the `held` bytes at an address, and have room for `needed`."""
+    """The function that makes a slot start with the `held` bytes at an address, and have room for
+    `needed`."""
     c, parameters = Code(), list(map(symbol, ("slot", "spare", "address", "held", "needed")))
     slot, spare = (At(c, Slot, address) for address in parameters[:2])
-    (address, held, needed), limit = parameters[2:], min(steps.memory_limit, 1 << 52)
+    address, held, needed = parameters[2:]
+    limit = min(steps.memory_limit, 1 << 52)
     with c.if_(any_of(negate(equal(slot.address, address)), needed >= slot.capacity, needed < 0)):
         room = c.cell(needed)
         with c.if_(equal(slot.address, address)):
@@ -63,14 +65,16 @@ class Moves:
         held = steps.load(byte_count(tensor.sizes, tensor.dtype))
         arguments = self._spare, address, held, steps.needed_bytes(sizes, tensor.dtype)
         c.pass_on_error(c.invoke(name, memory.address_of(slot), *arguments, result="int32"))
-        memory.hold(moved := steps.in_slot(slot, sizes, tensor.dtype))
+        moved = steps.in_slot(slot, sizes, tensor.dtype)
+        memory.hold(moved)
         memory.let_go(tensor)
         return moved
 
     def write_rows(self, data: Tensor, rows: Dim, begin: Dim, parts: list[Tensor]) -> Tensor:
         """Does what the operator does, in place unless something else holds `data`."""
         steps, c, row = self._steps, self._steps.c, data.sizes[1:]
-        slot = next(iter(self._memory.owned_by(data)), None) or self._memory.new_slot()
+        owned = self._memory.owned_by(data)
+        slot = owned[0] if owned else self._memory.new_slot()
         result = self.move(data, slot, [rows, *row])
         start, width = steps.load(result.address), c.let(steps.load(byte_count(row, data.dtype)))
         stored, begin = c.let(steps.load(data.sizes[0])), c.let(steps.load(begin))

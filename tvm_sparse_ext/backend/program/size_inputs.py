@@ -107,7 +107,8 @@ def size_inputs(function: relax.Function) -> list[Expr]:
 def read_size_inputs(
     steps: Steps, tensors: Sequence[Tensor], batch: Dim
 ) -> tuple[Kernel, list[Tensor]]:
-    """Gives the kernel that it calls, and the tensors with their values."""
+    """Adds the step that reads the tensors. Gives the kernel that it calls, and the tensors with
+    their values."""
     frame, count = steps.frame, sum(int(tensor.sizes[0]) for tensor in tensors)
     table, read, row = frame.reserve(count * len(_Field)), [], 0
 
@@ -115,7 +116,8 @@ def read_size_inputs(
         return table + 8 * (row * len(_Field) + which)
 
     for tensor in tensors:
-        rows = range(row, row := row + int(tensor.sizes[0]))
+        rows = range(row, row + int(tensor.sizes[0]))
+        row = rows.stop
         for place, own in enumerate(rows):
             steps.c.write(field(own, _Field.ADDRESS), steps.load(tensor.address) + 8 * place)
             steps.c.write(field(own, _Field.IS_FIRST), int(place == 0))

@@ -54,7 +54,8 @@ class Steps:
 
     def kept(self, value: Expr) -> Expr:
         """A loaded value as a word that later steps can use."""
-        self.frame.store(self.c, word := self.frame.new_word(), value)
+        word = self.frame.new_word()
+        self.frame.store(self.c, word, value)
         return word
 
     @contextmanager
@@ -67,7 +68,8 @@ class Steps:
         self.c = self._callers.pop()
 
     def count_step(self) -> None:
-        """Call it between steps, where nothing that has been loaded is used again."""
+        """Counts a step, and ends the part if it is full. Call it between steps, where nothing that
+        has been loaded is used again."""
         self._step_count += 1
         if self._step_count >= _STEPS_PER_PART:
             self._end_part()
@@ -131,7 +133,7 @@ class Steps:
             c.pass_on_error(c.invoke(GROW, address, needed, is_result, result="int32"))
 
     def needed_bytes(self, sizes: list[Dim], dtype: str) -> Expr:
-        """Those of a tensor, or -1 if it is over the limit."""
+        """The bytes of a tensor, or -1 if it is over the limit."""
         fits = fits_in(sizes, dtype, self.memory_limit)
         return self.c.let(self.load(select(fits, byte_count(sizes, dtype), -1)))
 
@@ -152,7 +154,7 @@ class Steps:
         return [self.c.read(address + i * step, dtype) for i in range(count)]
 
     def call(self, kernel: Kernel, operands: Sequence[Tensor | Expr]) -> None:
-        """The operands include the results."""
+        """Adds the call of a kernel. The operands include the results."""
         c = self.c
         shapes = [x.sizes if isinstance(x, Tensor) else [x] for x in operands]
         for pair in kernel.unproven_sizes(shapes):

@@ -143,9 +143,9 @@ class _Shared:
     mod: tvm.IRModule
     weight_count: int
     architecture: str
-    #: By their source, and whether they are serial.
+    #: The kernels by their source, and by whether they are serial.
     kernels: dict[tuple[Expr, bool], Kernel] = dataclasses.field(default_factory=dict)
-    #: The number of each as a weight.
+    #: The number that each constant has as a weight.
     constants: dict[Expr, int] = dataclasses.field(default_factory=dict)
 
 
@@ -178,7 +178,7 @@ class _Writer:
         return places
 
     def read_sizes(self, function: relax.Function, scope: Scope) -> None:
-        """All at once, where the inputs that hold them may lie on a GPU."""
+        """Reads the inputs that hold sizes all at once, since they may lie on a GPU."""
         if not (inputs := size_inputs(function)):
             return
         # Indices and ids may have a row for each entry, so the batch size is that of floats.
@@ -218,7 +218,8 @@ class _Writer:
                 memory.let_go(value)
             if callee_name(binding.value) == _KERNEL or is_cast or MAP_ROWS.matches(binding.value):
                 self.steps.count_step()
-        memory.hold(result := self._operand(body.body, scope))
+        result = self._operand(body.body, scope)
+        memory.hold(result)
         for variable in ending.get(len(bindings), ()):
             memory.let_go(scope[variable])
         return result
@@ -234,8 +235,9 @@ class _Writer:
             return self._branch(value, scope, is_result, dying)
         is_call = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.GlobalVar)
         if is_call or LOOP.matches(value) or WRITE_ROWS.matches(value):
-            passed = list(value.args)[LOOP.matches(value) :]
-            memory.hold(operands := [self._operand(x, scope) for x in passed])
+            passed = list(value.args)[1:] if LOOP.matches(value) else value.args
+            operands = [self._operand(x, scope) for x in passed]
+            memory.hold(operands)
             memory.let_go(ended)
             if is_call:
                 return self._inline(value.op, operands, is_result)
@@ -407,9 +409,9 @@ class _Writer:
         sizes = [self._size(name, scope) for name in names]
         for pair in zip(value.sizes if isinstance(value, Tensor) else value, sizes, strict=True):
             self.steps.require_equal(*pair)
-        return (
-            dataclasses.replace(value, sizes=sizes) if isinstance(value, Tensor) else Shape(sizes)
-        )
+        if isinstance(value, Tensor):
+            return dataclasses.replace(value, sizes=sizes)
+        return Shape(sizes)
 
     def _match_all(self, parameters: Sequence[Expr], scope: Scope) -> None:
         for x in parameters:  # first, since a size may be made of symbols that a later one names
@@ -418,7 +420,7 @@ class _Writer:
             scope[x] = self._match(scope[x], x.ty, scope)
 
     def _inline(self, name: Expr, arguments: list[Any], is_result: bool) -> Any:
-        """Takes over the holds of the arguments."""
+        """Follows the body of a called function, and takes over the holds of the arguments."""
         function = self._mod[name]
         if not isinstance(function, relax.Function) or name in self._calling:
             raise NeedsTheVm(f"it calls {name.name_hint} directly or recursively")
@@ -470,7 +472,7 @@ class _Writer:
         return self._match(result, branch.ty, scope)
 
     def _loop(self, step: Expr, goes_on: Tensor, operands: list[Any]) -> list[Any]:
-        """Each variable has a slot of its own, and words for its sizes."""
+        """Writes a loop, in which each variable has a slot of its own and words for its sizes."""
         steps, memory = self.steps, self.steps.memory
         first = len(operands) + 1 - len(step.ty.ret.fields)
         fixed, initial = operands[:first], [goes_on, *operands[first:]]

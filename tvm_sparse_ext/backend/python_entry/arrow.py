@@ -51,7 +51,8 @@ def _open(c: Code, sink: At[Sink], capsules: Expr) -> At[_Column]:
 
 
 def _require_plain(c: Code, column: At[_Column]) -> None:
-    """Python decodes a dictionary, and names a column with nulls."""
+    """Ends the routine for a column with a dictionary, which Python decodes, or with nulls, which
+    Python refuses by name."""
     array = column.array
     c.give_if(any_of(c.is_set(column.schema.dictionary), array.buffer_count < 1))
     c.give_if(all_of(c.is_set(array.null_count), c.is_set(array.buffers[0])))
@@ -63,7 +64,7 @@ def _has_format(c: Code, column: At[_Column], *formats: str) -> Expr:
 
 @Routine
 def _copy_offsets(c: Code, column: At[_Column], is_large: Expr, target: At[Word]) -> None:
-    """Writes the column's `count + 1` offsets, counted from the first, and gives that."""
+    """Writes the column's `count + 1` offsets, counted from the first, and gives the first."""
     offsets, first = column.array.buffers[1], c.cell(0)
     target[0] = 0
     c.give_unless(column.count)
@@ -84,7 +85,8 @@ def _add_numbers(c: Code, sink: At[Sink], type: Expr, data: Expr, size: Expr, co
 
 @Routine
 def _read_elements(c: Code, sink: At[Sink], column: At[_Column]) -> None:
-    """Makes them the input's data. Only the ends of strings and other numbers are copied."""
+    """Makes the column's elements the input's data. It copies only the ends of strings, and numbers
+    that it cannot use as they are."""
     _require_plain(c, column)
     count, buffers = column.count, column.array.buffers
     with c.if_(equal(sink.spec.type, STRING)):
@@ -110,7 +112,8 @@ def _read_elements(c: Code, sink: At[Sink], column: At[_Column]) -> None:
 
 @Routine
 def _enter_lists(c: Code, sink: At[Sink], column: At[_Column], splits: At[Slot]) -> None:
-    """Makes a column of lists that of their items, and fills `splits`. Gives their number."""
+    """Makes a column of lists that of their items, and fills `splits`. Gives the number of
+    splits."""
     _require_plain(c, column)
     rows, format, first = column.count, column.schema.format, c.cell(0)
     starts = At(c, Word, reserve(c, sink.work, splits, 8 * (rows + 1)))

@@ -52,7 +52,8 @@ def _find_whole(c: Code, call: At[Call], given: Expr, number: Expr) -> None:
 
 @Routine
 def _find_values(c: Code, call: At[Call], given: Expr) -> None:
-    """Says whether the keys are just those that the model takes."""
+    """Holds the value of each input, and says whether the keys are just those that the model
+    takes."""
     plan, python, input_count = call.plan, call.plan.python, call.model.description.input_count
     found = c.cell(0)
     with c.loop(0, input_count) as i:

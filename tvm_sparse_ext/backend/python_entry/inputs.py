@@ -23,8 +23,8 @@ HELD_PER_VALUE = 3
 
 
 class Call(Structure):
-    """`held` has references to all that the frame points into. It starts with the value, or null,
-    for each input and then for each whole tensor."""
+    """One call from Python. `held` has references to all that the frame points into. It starts with
+    the value, or null, for each input and then for each whole tensor."""
 
     _fields_ = [
         *fields(plan=POINTER(Plan), model=POINTER(Model), work=POINTER(Workspace)),
@@ -107,7 +107,7 @@ def read_flat(c: Code, call: At[Call], number: Expr, value: Expr) -> None:
 
 @Routine
 def _write_sparse(c: Code, call: At[Call], whole: At[Whole], splits: At[Word], rows: Expr) -> None:
-    """The indices and the dense shape that put each row's items in its first columns."""
+    """Writes the indices and the dense shape that put each row's items in its first columns."""
     entries = splits[rows]
     with c.if_(whole.parts[0] >= 0):
         sink = _sink_for(c, call, whole.parts[0])

@@ -53,7 +53,9 @@ def _narrowed(c: Code, value: Expr, dtype: str) -> tuple[Expr, Expr]:
         return narrow, ~all_of(size > most, size <= const(np.finfo("float64").max, "float64"))
     if dtype == "bool":
         return narrow, equal(value >> 1, 0)
-    return narrow, value >= 0 if dtype == "uint64" else equal(narrow.astype("int64"), value)
+    if dtype == "uint64":
+        return narrow, value >= 0
+    return narrow, equal(narrow.astype("int64"), value)
 
 
 def _in_vectors(
@@ -83,7 +85,8 @@ def widen(
     stride: Expr,
     count: Expr,
 ) -> None:
-    """Reads every `step` bytes and writes every `stride`."""
+    """Converts `count` numbers to the `wide` type. It reads every `step` bytes and writes every
+    `stride`."""
     for dtype in NUMBERS:
         size = np.dtype(dtype).itemsize
         for to in ("int64", "float64"):

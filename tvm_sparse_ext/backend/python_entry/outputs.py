@@ -31,7 +31,7 @@ def _new_array(
 
 
 def _drop(c: Code, python: At[Interpreter], value: Expr | At) -> None:
-    """Ends the routine with null."""
+    """Lets go of the object, and ends the routine with null."""
     c.invoke(python.Py_DecRef, value)
     c.give()
 

@@ -59,8 +59,8 @@ def widen_matrix(
     rows: tuple[Expr, Expr],
     columns: tuple[Expr, Expr] = (1, 0),
 ) -> None:
-    """Ends the routine with whether the result is exact. `rows` and `columns` are each a number,
-    and the bytes from one to the next."""
+    """Widens a matrix, and ends the routine with whether the result is exact. `rows` and `columns`
+    are each a number, and the bytes from one to the next."""
     job, count = c.new(_Job), rows[0] * columns[0]
     job.type, job.wide, job.source, job.target, job.shares = type, sink.wide, source, target, 1
     (job.rows, job.row_step), (job.columns, job.column_step) = rows, columns

@@ -14,8 +14,9 @@ MOST_ELEMENTS = 1 << 48
 
 
 class Sink(Structure):
-    """Numbers are collected in their wide type in `items`, and then narrowed into `other`. Strings
-    have their ends in `items` and their text in `other`. `shape` lies in the frame."""
+    """An input while it is read. Numbers are collected in their wide type in `items`, and then
+    narrowed into `other`. Strings have their ends in `items` and their text in `other`. `shape`
+    lies in the frame."""
 
     _fields_ = [
         *fields(python=POINTER(Interpreter), work=POINTER(Workspace), spec=POINTER(Spec)),
@@ -39,7 +40,7 @@ def text_room(c: Code, sink: At[Sink], size: Expr) -> Expr:
 
 
 def add_text(c: Code, sink: At[Sink], text: Expr, size: Expr) -> Expr:
-    """Gives where it ends."""
+    """Appends to the text, and gives where that now ends."""
     c.invoke("memcpy", text_room(c, sink, size), text, size)
     sink.text_size += size
     return sink.text_size

@@ -24,7 +24,8 @@ _READ_WRITE, _ANONYMOUS = mmap.PROT_READ | mmap.PROT_WRITE, 0x22  # Linux's, and
 
 
 class _Spares(Structure):
-    """Each word has the number of a mapping's first page, and below that its number of pages."""
+    """The mappings that are kept for reuse. Each word has the number of one's first page, and below
+    that its number of pages."""
 
     _fields_ = fields("pages", mappings=Word * _SPARE_COUNT)
 

@@ -74,7 +74,8 @@ def _find_input(c: Code, description: At[Description], name: Expr, guess: Expr) 
 def _place_input(
     c: Code, spec: At[Spec], given: At[Tensor], words: At[Word], error: At[Word]
 ) -> None:
-    """The model itself checks the sizes."""
+    """Checks one input and writes it into the frame. The model itself compares the sizes with those
+    that it takes."""
     name, rank = spec.name, spec.rank
     with c.if_(words[0]):
         _invalid(c, error, "input '%s' is given twice", name)
@@ -156,7 +157,7 @@ def free_outputs(c: Code, tensors: Expr) -> None:
 
 @Routine
 def _take_outputs(c: Code, model: At[Model], work: At[Workspace]) -> None:
-    """The tensors, or null without memory."""
+    """The outputs as the tensors that `tse_run` gives, or null without memory."""
     description = model.description
     count, axes = description.output_count, c.cell(0)
     with c.loop(0, count) as i:
@@ -167,11 +168,8 @@ def _take_outputs(c: Code, model: At[Model], work: At[Workspace]) -> None:
     outputs.count, outputs.blocks = count, outputs.tensors[count]
     shapes, is_whole = c.cell(outputs.blocks.pointer + 16 * count), c.cell(True)
     with c.loop(0, count) as i:
-        spec, tensor, blocks = (
-            description.outputs[i],
-            outputs.tensors[i],
-            outputs.blocks.pointer + 16 * i,
-        )
+        spec, tensor = description.outputs[i], outputs.tensors[i]
+        blocks = outputs.blocks.pointer + 16 * i
         words, rank = words_of(c, work, spec), spec.rank
         tensor.name, tensor.type, tensor.shape = spec.name, spec.type, shapes.get()
         tensor.rank = output_shape(c, spec, words, tensor.shape)

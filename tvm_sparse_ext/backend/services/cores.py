@@ -14,7 +14,8 @@ _ROOT = "/sys/fs/cgroup"
 
 
 def process_affinity(c: Code) -> tuple[At[Word], Expr]:
-    """The first thread's, since the caller's may be pinned; and whether it could be read."""
+    """The affinity of the first thread, since the caller may be pinned, and whether it could be
+    read."""
     mask, process = c.new(Word, sizeof(CpuSet) // 8), c.invoke("getpid", result="int32")
     status = c.invoke("sched_getaffinity", process, sizeof(CpuSet), mask, result="int32")
     return mask, equal(status, 0)

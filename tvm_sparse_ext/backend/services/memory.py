@@ -146,7 +146,7 @@ def drop_workspace(c: Code, work: At[Workspace]) -> None:
 
 
 def _idle_places(model: At[Model]) -> Expr:
-    """More calls than this cannot run at once for long."""
+    """How many idle workspaces a model keeps. More calls cannot run at once for long."""
     return minimum(model.cores, MOST_THREADS) + 1
 
 
@@ -168,8 +168,9 @@ def take_workspace(c: Code, model: At[Model]) -> None:
 
 @Routine
 def return_workspace(c: Code, model: At[Model], work: At[Workspace]) -> None:
-    """Keeps it for the next call. Fresh pages cost as much as small kernels do, so a large one is
-    kept too, for some calls, if another had to be dropped shortly before."""
+    """Keeps a workspace for the next call, unless it is large. Fresh pages cost as much as small
+    kernels do, so a large one is kept too, for some calls, if another had to be dropped shortly
+    before."""
     counter = model.field("calls_since_drop")
     since_drop = c.atomic_read(counter)  # 0 if that was long ago; a lost update does no harm
     with c.if_(since_drop):

@@ -71,7 +71,7 @@ def _scan(c: Code, manifest: Expr, key: str, template: str, *places: Any) -> Exp
 
 @Routine
 def _processor_flags(c: Code) -> None:
-    """Linux's list of them, each between spaces, or null."""
+    """Linux's list of the processor's features, each between spaces, or null."""
     file = c.invoke("fopen", "/proc/cpuinfo", "re")
     c.give_unless(file)
     line, size, flags = c.new(Word), c.new(Word), c.cell(0)
@@ -113,10 +113,7 @@ def _check_manifest(c: Code, folder: Expr, manifest: Expr, error: At[Word]) -> N
         _invalid(c, error, message, folder, version[0])
     with c.unless(_scan(c, manifest, "runtime", "%1[{]", name)):
         _invalid(c, error, "%s runs only on TVM's VM, from Python", folder)
-    for key, own in (
-        ("system", "linux"),
-        ("architecture", target_architecture()),
-    ):
+    for key, own in (("system", "linux"), ("architecture", target_architecture())):
         with c.unless(_scan(c, manifest, key, '"%63[a-z0-9_]', name)):
             _invalid(c, error, f"%s is damaged: its manifest has no {key}", folder)
         with c.unless(same_text(c, name, own)):
@@ -238,10 +235,8 @@ def open_signature(
         made[0], files = 0, c.new(_Files)
         with c.if_(error):
             error[0] = 0
-        status, was_replaced = (
-            _open_files(c, folder, signature, threads, flags, files, made, error),
-            c.cell(False),
-        )
+        status = _open_files(c, folder, signature, threads, flags, files, made, error)
+        was_replaced = c.cell(False)
         with c.if_(all_of(status > 0, files.manifest.data > 0)):
             with c.if_(_read_file(c, folder, artefact.MANIFEST, files.later_manifest)):
                 with c.if_(files.manifest.size + files.later_manifest.size <= artefact.READ_BYTES):

@@ -59,7 +59,7 @@ def count_call(c: Code, change: int) -> None:
 
 
 def is_awake(c: Code) -> Expr:
-    """Whether some worker is, as far as can be told without having the pool."""
+    """Whether some worker is awake, as far as can be told without having the pool."""
     pool = c.variable(POOL)
     return c.atomic_read(pool.field("workers")) > c.atomic_read(pool.field("sleepers"))
 
@@ -78,7 +78,7 @@ def _now(c: Code) -> Expr:
 
 
 def _spin(c: Code, is_over: Callable[[], Expr]) -> None:
-    """Waits for a short while at most."""
+    """Spins until `is_over`, for a short while at most."""
     with c.unless(is_over()):
         end = _now(c) + _SPIN_NANOSECONDS
         with c.repeat(lambda: all_of(~is_over(), _now(c) < end)):
@@ -236,7 +236,8 @@ def _call_workers(c: Code, wanted: Expr) -> None:
 
 @Routine
 def _await_workers(c: Code, finish: Expr) -> None:
-    """A wait is a stall if it costs more than the workers can have saved this call."""
+    """Waits for the workers inside the job. That is a stall if it costs more than they can have
+    saved this call."""
     pool = c.variable(POOL)
     _spin(c, lambda: equal(c.atomic_read(pool.field("state")), 0))
     c.give_unless(c.atomic("add", pool.field("state"), _AWAITED))

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Any
 
 VERSION, GPU_VERSION = 1, 2
-"""Of a `Description`, and of one that is a `GpuDescription`."""
+"""The version of a `Description`, and that of a `GpuDescription`."""
 
 Word = ctypes.c_int64
 """An integer or an address."""
@@ -114,7 +114,8 @@ class Launch(Structure):
 
 
 class GpuDescription(Structure):
-    """Its tensors, slots and weights are on the device. `toolkit` is as `CUDA_VERSION` has it."""
+    """The `Description` of a model whose tensors, slots and weights are on a GPU. `toolkit` is as
+    `CUDA_VERSION` has it."""
 
     _fields_ = [*Description._fields_, *fields("device_code", "toolkit", weight_sizes=Words)]
 
@@ -122,7 +123,7 @@ class GpuDescription(Structure):
 class TensorCall(Structure):
     """The first argument of `tse_gpu_tensor_entry`. `stream_of` is `TVMFFIEnvGetStream`.
 
-    Afterwards `refused` is the number of a tensor that does not fit its input, or -1. Without an
+    Afterwards `refused` is the number of an input that its tensor does not fit, or -1. Without an
     error, `outputs` has a `DLManagedTensor` for each output, and two for strings.
     """
 
@@ -147,7 +148,7 @@ PYTHON_FUNCTIONS = """
     PyCapsule_GetPointer PyObject_Vectorcall
 """.split()
 NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
-"""By their places in NumPy's table of functions."""
+"""The NumPy functions that the entry calls, with their places in NumPy's table."""
 
 NUMPY_TYPE_NUMBERS = 24
 OBJECTS, PADDED_BYTES, PADDED_TEXT = range(100, 103)
@@ -192,8 +193,9 @@ class Whole(Structure):
 
 
 class Plan(Structure):
-    """`convert(number, value, is_last_try)` is asked for a value that the entry cannot read. The
-    whole tensors are numbered after the inputs. None from it makes the entry give None."""
+    """What the Python entry knows of one model. `convert(number, value, is_last_try)` is asked for
+    a value that the entry cannot read. The whole tensors are numbered after the inputs. None from
+    it makes the entry give None."""
 
     _fields_ = [
         *fields("model", "convert", python=POINTER(Interpreter)),
@@ -216,7 +218,8 @@ class PyList(Structure):
 
 
 class PyTuple(Structure):
-    """Where its items start depends on the release: see `Interpreter.tuple_offset`."""
+    """The head of a tuple. Where its items start depends on the release: see
+    `Interpreter.tuple_offset`."""
 
     _fields_ = fields("references", "type", "size")
 

@@ -26,7 +26,7 @@ _HOST_TYPES = frozenset([np.ndarray, list, int, float, bool, str, bytes])
 
 
 def _holds_gpu_tensor(value: Any) -> bool:
-    """Itself, or as a part of a whole sparse or ragged tensor."""
+    """Whether the value, or a part of a whole sparse or ragged tensor, is on a GPU."""
     if isinstance(value, tuple | dict):
         return any(map(is_on_gpu, value.values() if isinstance(value, dict) else value))
     return is_on_gpu(value) or any(
@@ -41,7 +41,8 @@ def _names_its_stream(kind: type) -> bool:
 
 
 def _host_arguments(spec: TensorSpec, value: Any) -> list[np.ndarray]:
-    """DLPack takes neither every type nor, with an old NumPy, an array that is read-only."""
+    """The value as arrays that DLPack takes: it lacks some types and, with an old NumPy, refuses
+    what is read-only."""
     arrays = (x if x.flags.writeable else x.copy() for x in as_arguments(spec, value))
     return [x if x.dtype.isbuiltin == 1 else x.view(f"u{x.itemsize}") for x in arrays]
 
@@ -78,8 +79,9 @@ class GpuModel(NativeModel):
         return tvm_ffi.Function.__from_extern_c__(entry), address_of(tvm_ffi.LIB.TVMFFIEnvGetStream)
 
     def _arguments(self, values: list[Any], is_checked: bool) -> list[Any]:
-        """Tensors of one library that names its stream go as they are, and the model runs on that.
-        Otherwise it runs on tvm-ffi's current stream, and each tensor is asked for on that."""
+        """The values as the native function's arguments. Tensors of one library that names its
+        stream go as they are, and the model runs on that. Otherwise it runs on tvm-ffi's current
+        stream, and each tensor is asked for on that."""
         import tvm_ffi
 
         kinds = set(map(type, values)) - _HOST_TYPES - {tuple}

@@ -86,7 +86,7 @@ def interpreter() -> abi.Interpreter:
 
 
 def _has_known_layouts(made: abi.Interpreter) -> bool:
-    """The entry reads objects without asking, so this compares real ones with what it expects."""
+    """Whether real objects are laid out as the entry expects, which reads them without asking."""
     if object.__basicsize__ != ctypes.sizeof(abi.PyObject):
         return False
     array, text, number = np.zeros((3, 5), ">U7"), b"text", np.int16(-9)

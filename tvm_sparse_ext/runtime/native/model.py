@@ -27,7 +27,8 @@ _runtimes: dict[bytes, ctypes.CDLL] = {}
 
 
 def runtime_of(library: bytes) -> ctypes.CDLL:
-    """Models that came with the same runtime library share it, and so its threads."""
+    """The loaded runtime library. Models that came with the same one share it, and so its
+    threads."""
     if library in _runtimes:
         return _runtimes[library]
     try:
@@ -38,7 +39,8 @@ def runtime_of(library: bytes) -> ctypes.CDLL:
 
 
 def _describes(own: abi.Description, artefact: Artefact) -> bool:
-    """The manifest has no checksum, and the entry would trust what it says."""
+    """Whether the library's description agrees with the manifest. That has no checksum, and the
+    entry would trust what it says."""
     signature = artefact.signature
     declared = [
         [(abi.TYPES[spec.type], spec.rank) for spec in specs]

@@ -77,7 +77,8 @@ def make_plan(signature: Signature, model: int) -> Plan:
 def _layout(
     composite: Composite, specs: dict[str, TensorSpec], unused: Sequence[str]
 ) -> abi.Layout:
-    """The entry reads rows only for a matrix of scalars."""
+    """What the entry can make of rows for this tensor. It reads them only for a matrix of
+    scalars."""
     shapes = [specs[part].shape if part in specs else None for part in composite.parts]
     values = 1 if composite.kind == "sparse" else 0
     if composite.parts[values] in unused or len(shapes[values] or ()) != 1:
@@ -90,7 +91,8 @@ def _layout(
 
 
 class _Converter:
-    """The first try only unwraps a value. The last takes the way of `runtime.inputs`."""
+    """Converts the values that the entry cannot read. The first try only unwraps a value, and the
+    last takes the way of `runtime.inputs`."""
 
     def __init__(self, signature: Signature) -> None:
         self.specs = {spec.name: spec for spec in signature.inputs}
@@ -115,11 +117,9 @@ class _Converter:
             return None  # it can be read only once, and the entry may yet have to start again
         if not is_last and not is_never_flat(value):
             return _unwrapped(composite.name, value)
-        return (
-            tuple(split(composite, value, self.specs))
-            if looks_whole(composite.name, value)
-            else None
-        )
+        if not looks_whole(composite.name, value):
+            return None
+        return tuple(split(composite, value, self.specs))
 
 
 def plain_array(spec: TensorSpec, value: Any) -> np.ndarray:

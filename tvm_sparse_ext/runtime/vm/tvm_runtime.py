@@ -74,7 +74,8 @@ def start_machine(library: bytes, device: tvm_ffi.Device) -> Any:
 
 
 def load_cuda_runtime() -> None:
-    """TVM's own. It finds NVIDIA's where the system keeps libraries, but not in the extra."""
+    """Loads TVM's CUDA runtime. That finds NVIDIA's where the system keeps libraries, but not in
+    the extra."""
     _load_library("tvm_runtime")
     cuda_driver.require_release(_CUDA_RELEASE)
     with suppress(OSError, RuntimeError):

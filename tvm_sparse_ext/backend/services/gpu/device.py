@@ -62,7 +62,8 @@ def leave_device(c: Code, model: At[Model]) -> None:
 
 @Routine
 def _find_context(c: Code, number: Expr, toolkit: Expr, context: At[Word], error: At[Word]) -> None:
-    """The device's primary one, which other libraries use too. Like them we never release it."""
+    """Writes the device's primary context, which other libraries use too, and gives a status. Like
+    them we never release it."""
     with c.unless(driver.load(c)):
         refuse(c, error, Status.FAILED, NO_CUDA_DRIVER, c.invoke("dlerror"))
     version, count, device = (c.new(c_int32) for _ in range(3))
@@ -86,7 +87,7 @@ def _find_context(c: Code, number: Expr, toolkit: Expr, context: At[Word], error
 
 @Routine
 def use_device(c: Code, model: At[Model], number: Expr, error: At[Word]) -> None:
-    """Gives a status. A model for a CPU needs nothing."""
+    """Puts the model on a device, and gives a status. A model for a CPU needs nothing."""
     c.give(share_device(c, model, number, 0, error))
 
 
@@ -94,8 +95,8 @@ def use_device(c: Code, model: At[Model], number: Expr, error: At[Word]) -> None
 def share_device(
     c: Code, model: At[Model], number: Expr, addresses: At[Word], error: At[Word]
 ) -> None:
-    """As `use_device`. `addresses`, unless null, says where each weight already is on the device,
-    or has 0 for it and is then told."""
+    """Does what `use_device` does, with weights that may be on the device already. `addresses`,
+    unless null, says where each is, or has 0 for it and is then told."""
     c.give_unless(equal(model.description.version, GPU_VERSION))
     gpu = At(c, Gpu, c.invoke("calloc", sizeof(Gpu) + 8 * model.description.weight_count, 1))
     with c.unless(gpu):

@@ -31,11 +31,12 @@ FUNCTIONS = Variable("tse.cuda", _Functions)
 
 @Routine
 def load(c: Code) -> None:
-    """Says whether it could. Otherwise `dlerror` says why not."""
+    """Loads the driver, and says whether it could. Otherwise `dlerror` says why not."""
     library, functions = c.invoke("dlopen", CUDA_DRIVER, _RTLD_NOW), c.variable(FUNCTIONS)
     c.give_unless(library)
     for name, symbol in _SYMBOLS.items():
-        setattr(functions, name, address := c.invoke("dlsym", library, symbol))
+        address = c.invoke("dlsym", library, symbol)
+        setattr(functions, name, address)
         c.give_unless(address)
     c.give(True)
 
@@ -61,7 +62,8 @@ def describe(c: Code, error: Expr) -> Expr:
 
 @contextmanager
 def on_device(c: Code, context: Expr) -> Iterator[None]:
-    """The caller's own device is current again afterwards, so the routine must not end in here."""
+    """Makes the context current. The caller's own is restored afterwards, so the routine must not
+    end in here."""
     failed = call(c, "cuCtxPushCurrent", context)
     yield
     with c.unless(failed):

@@ -19,7 +19,8 @@ def _empty(c: Code, slot: At[Slot]) -> None:
 
 @Routine
 def _replace(c: Code, work: At[GpuWork], slot: At[Slot], size: Expr, is_pinned: Expr) -> None:
-    """A slot that has been too small once gets half as much again. Says whether it could."""
+    """Gives a slot new memory, and says whether it could. One that has been too small once gets
+    half as much again."""
     room = c.let(maximum(size + select(c.is_set(slot.address), size >> 1, 0), 1))
     with c.if_(slot.address):
         driver.enqueue(c, work, "cuStreamSynchronize")  # for what still uses it
@@ -57,7 +58,8 @@ def reserve(
 
 @Routine
 def take_scratch(c: Code, work: At[GpuWork], size: Expr) -> None:
-    """The slots form a stack. One stream uses them in turn, so freeing one needs no wait."""
+    """A kernel's scratch memory, or null. Its slots form a stack, and one stream uses them in turn,
+    so freeing one needs no wait."""
     c.give_if(work.scratch_depth >= GPU_SCRATCH_SLOTS)
     address = reserve(c, work, work.scratch[work.scratch_depth], size)
     work.scratch_depth += 1

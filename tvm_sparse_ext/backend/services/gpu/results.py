@@ -17,7 +17,8 @@ _SPARE_COUNT, _SMALL_BYTES = 64, 1 << 20
 
 
 class Result(Structure):
-    """The tensor's sizes follow it. Without a capacity, its elements follow those."""
+    """An output that the caller owns. The tensor's sizes follow it, and without a capacity its
+    elements follow those."""
 
     _fields_ = [
         *fields(tensor=ManagedTensor),
@@ -79,7 +80,8 @@ def discard_spares(c: Code) -> None:
 
 
 def new_result(c: Code, rank: Expr, host_bytes: Expr) -> At[Result]:
-    """Without memory the routine gives 0."""
+    """A zeroed `Result` with room for its sizes and `host_bytes`. Without memory the routine gives
+    0."""
     result = At(c, Result, c.invoke("calloc", sizeof(Result) + 8 * rank + host_bytes, 1))
     c.give_unless(result)
     result.tensor.shape, result.tensor.deleter = result.sizes, delete_result.address(c)

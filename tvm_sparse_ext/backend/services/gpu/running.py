@@ -25,7 +25,7 @@ _CAREFUL_CALLS = 16  # after valid inputs have needed a careful run, as unsorted
 
 @Routine
 def _prepare(c: Code, gpu: At[Gpu], workspace: At[Workspace], chosen: Expr) -> None:
-    """Says whether it could."""
+    """Readies the workspace's side on the device and its stream, and says whether it could."""
     is_new = ~c.is_set(workspace.on_gpu)
     with c.if_(is_new):
         workspace.on_gpu = c.invoke("calloc", sizeof(GpuWork), 1)
@@ -99,8 +99,8 @@ def _own_slot(c: Code, workspace: At[Workspace], address: Expr, size: Expr, kept
 
 @Routine
 def _fetch_outputs(c: Code, workspace: At[Workspace], kept: At[Slot]) -> None:
-    """Starts to copy them into pinned memory, and points the frame there. Given a slot for each,
-    all but strings go there instead. Says whether it could."""
+    """Starts to copy the outputs into pinned memory, and points the frame there. Given a slot for
+    each, all but strings go there instead. Says whether it could."""
     work = workspace.on_gpu
     outputs, end = (work.gpu.description.outputs, work.gpu.description.output_count), c.cell(0)
 
@@ -125,7 +125,8 @@ def _fetch_outputs(c: Code, workspace: At[Workspace], kept: At[Slot]) -> None:
 
 @Routine
 def _attempt(c: Code, workspace: At[Workspace], kept: At[Slot], is_careful: Expr) -> None:
-    """Says whether it has given the outputs. Either way the stream is idle afterwards."""
+    """Runs the program once, and says whether it has given the outputs. Either way the stream is
+    idle afterwards."""
     work = workspace.on_gpu
     description = work.gpu.description
     work.is_careful = is_careful
@@ -141,7 +142,8 @@ def _attempt(c: Code, workspace: At[Workspace], kept: At[Slot], is_careful: Expr
 
 @Routine
 def _run(c: Code, gpu: At[Gpu], workspace: At[Workspace], chosen: Expr, kept: At[Slot]) -> None:
-    """Says whether it has given the outputs."""
+    """Runs the program, again and carefully if it gives up. Says whether it has given the
+    outputs."""
     c.give_unless(_prepare(c, gpu, workspace, chosen))
     c.give_unless(_stage_inputs(c, workspace))
     work, counter = workspace.on_gpu, gpu.field("careful_calls")

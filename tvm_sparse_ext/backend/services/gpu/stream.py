@@ -95,7 +95,7 @@ def _twin_on_host(c: Code, work: At[GpuWork], address: Expr) -> None:
 
 @Routine
 def download(c: Code, target: Expr, address: Expr, size: Expr) -> None:
-    """Gives 0, or -1 if the run cannot go on."""
+    """Copies bytes to the host. Gives 0, or -1 if the run cannot go on."""
     c.give_unless(size)
     work = current(c).on_gpu
     source = c.cell(_twin_on_host(c, work, address))
@@ -109,7 +109,7 @@ def download(c: Code, target: Expr, address: Expr, size: Expr) -> None:
 
 @Routine
 def copy(c: Code, target: Expr, source: Expr, size: Expr) -> None:
-    """Within the device. Without a source it writes zeros."""
+    """Copies bytes within the device. Without a source it writes zeros."""
     c.give_unless(size)
     work = current(c).on_gpu
     with c.if_(source):

@@ -31,8 +31,8 @@ def _dtype_of(c: Code, number: Expr, is_text: Expr) -> None:
 def _place_inputs(
     c: Code, model: At[Model], work: At[Workspace], tensors: At[Argument], are_converted: Expr
 ) -> None:
-    """Gives the number of the first input that a tensor does not fit, or -1. Those on the host that
-    Python has converted need only have elements of the right size."""
+    """Writes the tensors into the frame. Gives the number of the first input that one does not fit,
+    or -1. Those on the host that Python has converted need only have elements of the right size."""
     description, place = model.description, c.cell(0)
     with each_part(c, work, description.inputs, description.input_count) as part:
         tensor = At(c, ManagedTensor, take_tensor(c, tensors[place.get()], part.rank, part.words))
@@ -52,7 +52,8 @@ def _place_inputs(
 
 
 def _new_output(c: Code, work: At[Workspace], part: Part, slot: At[Slot]) -> At[results.Result]:
-    """On the slot's memory if it has any, and else on a copy of what has come to the host."""
+    """An output on the slot's memory if it has any, and else on a copy of what has come to the
+    host."""
     host_bytes = c.let(select(c.is_set(slot.address), 0, part.byte_count(c)))
     result = results.new_result(c, part.rank, host_bytes)
     tensor = result.tensor
@@ -77,7 +78,7 @@ def _new_output(c: Code, work: At[Workspace], part: Part, slot: At[Slot]) -> At[
 
 @Routine
 def _give_outputs(c: Code, call: At[TensorCall], work: At[Workspace], kept: At[Slot]) -> None:
-    """Says whether it has given all."""
+    """Makes the call's outputs, and says whether it could make all."""
     description, place = At(c, Model, call.model).description, c.cell(0)
     with each_part(c, work, description.outputs, description.output_count) as part:
         call.outputs[place.get()] = _new_output(c, work, part, kept[part.number])
@@ -89,7 +90,7 @@ def _give_outputs(c: Code, call: At[TensorCall], work: At[Workspace], kept: At[S
 def _run_in(
     c: Code, call: At[TensorCall], work: At[Workspace], tensors: Expr, kept: At[Slot]
 ) -> None:
-    """Says whether it has had the memory for an answer."""
+    """Runs the call in a workspace, and says whether it has had the memory for an answer."""
     model = At(c, Model, call.model)
     call.refused = _place_inputs(c, model, work, tensors, call.are_converted)
     c.give_if(call.refused >= 0, True)
