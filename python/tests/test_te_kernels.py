@@ -88,3 +88,17 @@ def test_sparse_to_dense():
 def test_operands_that_may_not_agree_are_refused(call):
     with pytest.raises(tse.InvalidInputError, match="must have shape|no band"):
         call()
+
+
+def test_sparse_reshape_from_a_rank_that_turns_out_to_be_zero():
+    rank = te.var("rank", "int64")
+    inputs = [te.placeholder(shape, "int64") for shape in ([ENTRIES, rank], [rank], [2])]
+    check = built(inputs, tse.kernels.sparse_reshape(*inputs))
+    check([np.full((5000, 2), 5), [10, 10], [4, 25]], [np.tile([2, 5], (5000, 1)), [4, 25]])
+    scalars = np.zeros((5000, 0), "int64"), np.int64([]), [1, 1]
+    check(scalars, [np.zeros((5000, 2), "int64"), [1, 1]])
+
+
+def test_a_band_has_two_ends():
+    with pytest.raises(tse.InvalidInputError, match="one offset or two"):
+        tse.kernels.matrix_set_diag(te.placeholder([4, 4]), te.placeholder([3, 4]), (-1, 99, 1))

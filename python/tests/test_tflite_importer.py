@@ -70,7 +70,9 @@ def test_takes_a_path_bytes_or_a_model(tmp_path):
     assert str(tse.compile(converted, shape={"x0": [4]}).signature.outputs[0]) == "float32[4]"
     with pytest.raises(tse.InvalidModelError, match="cut off or damaged"):
         tse.from_tflite(converted[: len(converted) // 2])
-    with pytest.raises(tse.InvalidModelError, match="'outputs' does not apply"):
+    with pytest.raises(tse.InvalidModelError, match="'inputs' does not apply"):
+        tse.compile(converted, inputs=["y"])
+    with pytest.raises(tse.InvalidModelError, match="0 tensors named 'y'"):
         tse.compile(converted, outputs=["y"])
 
 

@@ -64,6 +64,8 @@ def matrix_set_diag(
     data: te.Tensor, diagonal: te.Tensor, k: int | Sequence[int] = 0, align: str = "RIGHT_LEFT"
 ) -> te.Tensor:
     """`data` with the diagonal `k`, or the band `(low, high)`, replaced, as one injective stage."""
+    if not isinstance(k, int) and len(k) not in (1, 2):
+        raise InvalidInputError(f"k={k} must be one offset or two")
     low, high = (k, k) if isinstance(k, int) else (k[0], k[-1])
     band = bands.Band(low, high, align, data.shape[-2], data.shape[-1])
     if align not in bands.ALIGNMENTS or low > high or is_false(band.fits):

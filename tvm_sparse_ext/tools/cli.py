@@ -37,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.traceback:
             raise
         fault = f"internal {type(error).__name__} (see --traceback): {str(error).strip()[:500]}"
+        if isinstance(error, ModuleNotFoundError):  # in the small install, which only runs models
+            fault = f"{name} needs {error.name}; install tvm-sparse-ext with its dependencies"
         message = str(error) if isinstance(error, Error) else fault
         print(f"tvm-sparse: {printable(message)}", file=sys.stderr)
         return 1

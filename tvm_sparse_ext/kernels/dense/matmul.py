@@ -1,6 +1,7 @@
 """Matrix products, and their form on a CPU: register tiles over panels of the right operand."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -130,6 +131,11 @@ def _stage(described: Product) -> te.Tensor:
     )[0]
 
 
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal groups, of `most` at most, that cover `count`."""
+    return math.ceil(count / math.ceil(count / most))
+
+
 class Tiles:
     """Writes a product as tiles of sums in registers: some rows by one panel, or a lone row by
     several panels."""
@@ -151,7 +157,7 @@ class Tiles:
         self._lanes = min(unit.lanes(self.dtype), self.width)
         self._height = min(unit.tile_rows(self.width, self.dtype), known or _TALLEST_TILE)
         if known and known < _BLOCK_TILES * self._height:  # equal tiles, which overlap the least
-            self._height = -(-known // -(-known // self._height))
+            self._height = _even_share(known, self._height)
         self.block_rows = min(self._height * _BLOCK_TILES, known or self._height * _BLOCK_TILES)
         #: The work for one row by one panel.
         self.row_cost = (self._depth + 8) * (self.width // self._lanes) // 2
@@ -160,7 +166,7 @@ class Tiles:
             max(unit.lone_vectors * self._lanes // self.width, 1),
             static(self.panel_count),
         )
-        self._span = most if known is None else -(-known // -(-known // most))
+        self._span = most if known is None else _even_share(known, most)
         self.lone_groups = (self.panel_count + self._span - 1) // self._span
 
     def write(self) -> None:

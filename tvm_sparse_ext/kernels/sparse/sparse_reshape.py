@@ -158,7 +158,8 @@ def _reshape_any_rank(sparse_indices: te.Tensor, plan: te.Tensor, new_rank: Expr
     )
 
     def element(entry: Expr, column: Expr) -> Expr:
-        outer = tirx.truncdiv(flat[entry], new_strides[column])
+        # TVM leaves a sum of no terms unset.
+        outer = tirx.truncdiv(select(prev_rank > 0, flat[entry], 0), new_strides[column])
         size = tirx.max(plan[1 + prev_rank + column], const(1))
         split = select(equal(column, 0), outer, tirx.truncmod(outer, size))
         unchanged = all_of(plan[0] > 0, column < prev_rank)
