@@ -333,3 +333,27 @@ def test_a_sparse_reduction_refuses_an_index_that_falls_on_another_cell():
     assert_agrees(model, named(indices), oracle(function, indices))
     with pytest.raises(tse.InvalidInputError, match="is not in"):
         model(x0=[[0, 2, 0], [1, 0, 0]])
+
+
+def test_a_single_index_with_a_negative_stride_is_refused():
+    graph = tf.Graph()
+    with graph.as_default():
+        x = tf.compat.v1.placeholder("float32", None, "x")
+        tf.raw_ops.StridedSlice(input=x, begin=[1], end=[0], strides=[-1], shrink_axis_mask=1)
+    with pytest.raises(tse.InvalidModelError, match="stride of a single index"):
+        tse.from_tensorflow(graph.as_graph_def(), shape={"x": [None]})
+
+
+@pytest.mark.parametrize("tables", ["float32", "int8"])
+def test_a_table_that_two_branches_read_is_stored_once(tables):
+    table = tf.Variable(np.arange(16_000, dtype="float32").reshape(1000, 16) % 2)
+
+    def function(ids):
+        return tf.cond(
+            tf.size(ids) > 1, lambda: tf.gather(table, ids), lambda: tf.gather(table, ids + 1)
+        )
+
+    model = tse.compile(trace(function, ([None], "int64")), tables=tables)
+    assert sum(len(x) == 1000 for x in model._artefact.weights if x.ndim) == 1
+    for ids in ([3], [3, 999]):
+        assert_close(model(x0=ids)["output_0"], function(tf.constant(ids)).numpy())

@@ -91,8 +91,12 @@ class Context:
                 raise UnsupportedOpError(f"on {value.kind.value}")
             if value.elements is None or "complex" in value.dtype:
                 raise UnsupportedOpError(f"on {value.dtype} values")
-            self._undo.append((value, None, value.elements))
-            if not value.elements.size and value.shape[0]:  # TVM cannot load such a constant
+            is_empty = not value.elements.size and value.shape[0]
+            if (
+                is_empty or not value.is_constant
+            ):  # a constant outlasts a branch, and is stored once
+                self._undo.append((value, None, value.elements))
+            if is_empty:  # TVM cannot load such a constant
                 zero = constant(np.zeros((), value.dtype))
                 value.expr = self.bb.emit(op.broadcast(zero, value.shape))
             elif value.is_constant:

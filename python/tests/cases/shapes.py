@@ -164,3 +164,9 @@ case(
     bad(f32([1])),
     bad(np.r_[np.zeros(200_000, "f"), f32([9])]),
 )
+case(
+    "SplitV/inferred",
+    lambda x, splits: raw.SplitV(value=x, size_splits=splits, axis=0, num_split=3),
+    (normal(4), sizes(-1, 0, 4)),
+    bad(normal(4), sizes(-1, -1, 4)),
+)

@@ -95,6 +95,7 @@ def strided_slice(
         own, (first, last, stride) = x.shape[len(starts)], specs[place]
         expect(stride != 0, "a stride must not be zero")
         if shrink_axis_mask >> place & 1:
+            expect(stride > 0, "the stride of a single index must be positive")
             message = ["index ", first, " is outside an axis of size ", own]
             c.require(all_of(first >= -own, first < own), message)
             first, count, stride = select(as_expr(first) < 0, first + own, first), 1, 1
@@ -144,6 +145,7 @@ def split_v(c: Context, x: Value, sizes: Value, axis: Value) -> list[Value]:
     rest = x.shape[along] - sum(maximum(size, 0) for size in given)
     lengths = [c.simplify(select(equal(size, -1), rest, size)) for size in given]
     valid = all_of(equal(sum(lengths), x.shape[along]), *(size >= 0 for size in lengths))
+    valid = all_of(valid, sum(select(equal(size, -1), 1, 0) for size in given) <= 1)
     c.require(valid, ["cannot split a size of ", x.shape[along], " into ", *describe(given)])
     return _pieces(c, x, along, lengths)
 

@@ -474,8 +474,14 @@ class Whole {
     const visit = (list, axis) => {
       for (let i = 0; i < list.length; i++) {
         place[axis] = i;
-        if (axis + 1 < rank) visit(list[i], axis + 1);
-        else for (let k = 0; k < rank; k++, at += 2) ((words[at] = place[k]), (words[at + 1] = 0));
+        if (axis + 1 < rank) {
+          visit(list[i], axis + 1);
+          continue;
+        }
+        for (let k = 0; k < rank; k++) {
+          words[at++] = place[k];
+          words[at++] = 0;
+        }
       }
     };
     visit(levels[0][0], 0);
@@ -521,12 +527,9 @@ function readersFor(keys, signature, inputs) {
   );
   return names.map((name) => {
     const whole = wholes.get(name);
-    return whole
-      ? new Whole(
-          whole,
-          whole.parts.map((part) => inputs.get(part)),
-        )
-      : inputs.get(name);
+    if (!whole) return inputs.get(name);
+    const own = whole.parts.map((part) => inputs.get(part));
+    return new Whole(whole, own);
   });
 }
 
