@@ -28,6 +28,7 @@ from tvm_sparse_ext.runtime.vm.tvm_runtime import to_array
 needs_cuda = pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device, and no stand-in")
 needs_node = pytest.mark.skipif(not shutil.which("node"), reason="wasm needs Node.js to run")
 CUDA = pytest.param("cuda", marks=needs_cuda)
+WASM = pytest.param("wasm", marks=needs_node)
 TARGETS = ["llvm", CUDA]
 TENSORFLOW_ERRORS = (
     tf.errors.InvalidArgumentError,

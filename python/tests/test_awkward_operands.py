@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from cases.dense import each
-from harness import BUILDS, TARGETS, TOLERANCES, assert_outputs, named, oracle, trace, tuned
+from harness import BUILDS, TARGETS, TOLERANCES, WASM, assert_outputs, named, oracle, trace, tuned
 from tensorflow.python.framework import op_def_registry
 
 import tvm_sparse_ext as tse
@@ -32,7 +32,8 @@ def operands(dtype, target):
     """Every pair of awkward numbers, and ones. Whole vectors, as Eigen treats a rest apart."""
     limits = ml_dtypes.finfo(dtype)
     tiny, sizes = float(limits.tiny), [*SIZES, 1e10, 1e30, np.inf, np.nan]
-    if (dtype, target) != ("float64", "cuda"):  # a GPU keeps the denormals that these lead to
+    keeps_denormals = target == "wasm" or (dtype, target) == ("float64", "cuda")
+    if not keeps_denormals:  # which these lead to
         # TensorFlow's own bfloat16 kernels disagree on denormal operands.
         sizes += [tiny * 2, float(limits.max), *([4, 5] if dtype == "bfloat16" else [tiny / 4] * 2)]
     with np.errstate(over="ignore"):
@@ -54,7 +55,7 @@ def has_kernel(op, xs):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, WASM])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_every_operator(dtype, target):
     xs = operands(dtype, target)

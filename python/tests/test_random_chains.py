@@ -4,7 +4,7 @@ single case does, on rows of every length that is cut into vectors in its own wa
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import assert_agrees, named, oracle, trace
+from harness import WASM, assert_agrees, named, oracle, trace
 from test_random_graphs import SEEDS
 
 import tvm_sparse_ext as tse
@@ -124,11 +124,14 @@ def test_the_exponential_over_its_whole_range(fused_with):
     np.testing.assert_array_equal(actual[-4:], [np.inf, np.inf, 0, np.nan])
 
 
-def test_tanh_and_the_sigmoid_over_their_whole_range():
+@pytest.mark.parametrize("target", ["llvm", WASM])
+def test_tanh_and_the_sigmoid_over_their_whole_range(target):
     x = np.float32(
         [*np.linspace(-100, 100, 200_001), *np.geomspace(1e-30, 1, 999), np.inf, -np.inf]
     )
-    outputs = tse.compile(trace(lambda x: (tf.tanh(x), tf.sigmoid(x)), ([None], "float32")))(x0=x)
+    outputs = tse.compile(
+        trace(lambda x: (tf.tanh(x), tf.sigmoid(x)), ([None], "float32")), target
+    )(x0=x)
     (tanh, sigmoid), wide = outputs.values(), np.float64(x)
     np.testing.assert_allclose(tanh, np.tanh(wide), rtol=1e-6)
     np.testing.assert_allclose(sigmoid, 1 / (1 + np.exp(-wide)), rtol=1e-6, atol=1.2e-38)

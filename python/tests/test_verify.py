@@ -101,6 +101,15 @@ def test_an_artefact_with_a_fault_that_has_been_mended(
     assert status == 1 and "Compile it again" in text
 
 
+def test_a_fault_inside_a_loop_is_narrowed_to_that(command, wrong_tanh, tmp_path):
+    def serve(x):
+        return {"y": tf.exp(tf.map_fn(tf.tanh, tf.sin(x), name="rows"))}
+
+    status, text = command("verify", save(tmp_path, serve, tf.TensorSpec([None, 2])))
+    verdict = text.splitlines()[-1]
+    assert status == 1 and "While node 'rows/while'" in verdict and "Exp node" not in verdict
+
+
 def test_narrow_tables_of_an_artefact(command, source, retrained, tmp_path):
     tse.compile(source, tables="int8").save(tmp_path)
     status, text = command("verify", tmp_path, "--reference", source)

@@ -402,8 +402,8 @@ def test_a_function_that_the_loader_lacks_is_refused(monkeypatch):
 
 def test_denormals_are_kept():
     """As docs/limits.md says."""
-    model = tse.compile(trace(lambda x: x * x, ([None], "float32")), "wasm")
-    assert model(x0=[2.0**-70])["output_0"].tolist() == [2.0**-140]
+    model = tse.compile(trace(lambda x: [x * x, tf.exp(-1 / x)], ([None], "float32")), "wasm")
+    assert [x.item() for x in model(x0=[2.0**-70]).values()] == [2.0**-140, 0]
 
 
 def test_from_python(saved, source):

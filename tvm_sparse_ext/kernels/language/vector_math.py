@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from ...ir.scalars import Expr, all_of, equal, select
+from ...ir.targets import is_wasm
 from .scalar import is_finite, is_nan, like, polynomial
 
 Keep = Callable[[Expr], Expr]
@@ -66,7 +67,9 @@ def log(x: Expr, keep: Keep = _in_place) -> Expr:
 
 def sigmoid(x: Expr, keep: Keep = _in_place) -> Expr:
     series, rounded = _split_exp(keep(-x), 88, keep)  # beyond which the result is denormal
-    return like(1, x) / (series * _two_to(rounded) + like(1, x))
+    result = like(1, x) / (series * _two_to(rounded) + like(1, x))
+    # Other targets flush that to zero themselves.
+    return select(x < like(-87.5, x), like(0, x), result) if is_wasm() else result
 
 
 def tanh(x: Expr, keep: Keep = _in_place) -> Expr:

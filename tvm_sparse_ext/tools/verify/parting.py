@@ -18,7 +18,9 @@ from ..reference import Arrays
 from .original import Original
 
 _MOST_TRIES = 6  # of neighbouring cuts, where one cannot be made
-_NO_ARRAYS = ("TensorList", "EmptyTensorList", "TensorArray", "HashTable", "Switch")
+# TensorFlow cannot give what these do: a list, or a value that only one branch has.
+_NO_ARRAYS = {"Switch", "EmptyTensorList", "TensorArrayV3"}
+_NO_ARRAYS |= {f"TensorList{x}" for x in ("Reserve", "FromTensor", "SetItem", "PushBack")}
 
 
 class _Search:
@@ -32,11 +34,11 @@ class _Search:
         self.nodes = [node for node in nodes if node in varying and node.op != "Placeholder"]
 
     def crossing(self, count: int) -> list[str] | None:
-        """The tensors that the first nodes pass to the others, unless some cannot be named."""
+        """The tensors that the first nodes pass to the others, unless some cannot be had."""
         before, after = set(self.nodes[:count]), self.nodes[count:]
         read = [self._result, *(tensor for node in after for tensor in node.inputs)]
         tensors = list(dict.fromkeys(x for x in read if x.node in before))
-        names = [self._name(x) for x in tensors if not x.node.op.startswith(_NO_ARRAYS)]
+        names = [None if x.node.op in _NO_ARRAYS else self._name(x) for x in tensors]
         return None if None in names else [name for name in dict.fromkeys(names) if name]
 
     def _name(self, tensor: Tensor) -> str | None:
@@ -91,5 +93,6 @@ def _sentence(suspects: list[Node], detail: str) -> str:
         return "no input reaches that output, so they part in its constants"
     where = f"first part at {working[0]}"
     if len(working) > 1:
-        where = f"part between {working[0]} and {working[-1]}, where they cannot both be cut"
+        where = f"part between {working[0]} and {working[-1]}, where they cannot be cut"
+        where += "".join(f", around {node}" for node in working[1:-1] if node.subgraphs)
     return f"they {where}" + (f" ({detail})" if detail else "")
