@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .api import compile
     from .frontend.importers import from_tensorflow, from_tflite
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Error",
     "InvalidInputError",

@@ -26,7 +26,7 @@ def read_inputs(path: Path, model: Model, key: str | None = None) -> tuple[Model
             with np.load(path) as archive:
                 return choose_signature(model, key), dict(archive)
         document = json.loads(path.read_bytes(), object_pairs_hook=_json_object)
-        return _from_json(requests.with_bytes(document), model, key)
+        return _from_json(document, model, key)
     except InvalidInputError:
         raise
     except OSError as error:
@@ -35,12 +35,12 @@ def read_inputs(path: Path, model: Model, key: str | None = None) -> tuple[Model
         raise InvalidInputError(f"{path} is not valid JSON or .npz: {error}") from None
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | bytes:
     members = dict(pairs)
     if len(members) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} appears twice")
-    return members
+    return requests.object_or_bytes(members)
 
 
 def _from_json(document: Any, model: Model, key: str | None) -> tuple[Model, dict[str, Any]]:

@@ -16,8 +16,13 @@ def with_bytes(value: Any) -> Any:
         return value if {list, dict}.isdisjoint(map(type, value)) else list(map(with_bytes, value))
     if type(value) is not dict:
         return value
-    if len(value) != 1 or type(text := value.get("b64")) is not str:
-        return {key: with_bytes(member) for key, member in value.items()}
+    return object_or_bytes({key: with_bytes(member) for key, member in value.items()})
+
+
+def object_or_bytes(members: dict[str, Any]) -> dict[str, Any] | bytes:
+    text = members.get("b64")
+    if len(members) != 1 or type(text) is not str:
+        return members
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:

@@ -13,6 +13,7 @@ from ...runtime.inputs.files import read_inputs
 from ...runtime.inputs.requests import json_string
 from ...runtime.loading import load
 from ...runtime.model import choose_signature
+from ..garbage import without_collecting
 from ..outputs import check_output, write_npz
 from ..tables import FORMATS, STANDARD_INPUT, is_table
 
@@ -43,15 +44,16 @@ def run(options: argparse.Namespace) -> None:
         keep = [name.strip() for names in options.keep for name in names.split(",")]
         scoring.score_table(model, path, output, keep, options.batch_size, options.encoding)
         return
-    model, inputs = read_inputs(path, model, options.signature)
-    outputs = model(inputs)
-    if gives_table:
-        scoring.write_outputs(output, model.signature, outputs)
-    elif output:
-        write_npz(output, outputs)
-    else:
-        lists = {name: array.tolist() for name, array in outputs.items()}
-        print(json.dumps({"outputs": lists}, default=json_string))
+    with without_collecting():
+        model, inputs = read_inputs(path, model, options.signature)
+        outputs = model(inputs)
+        if gives_table:
+            scoring.write_outputs(output, model.signature, outputs)
+        elif output:
+            write_npz(output, outputs)
+        else:
+            lists = {name: array.tolist() for name, array in outputs.items()}
+            print(json.dumps({"outputs": lists}, default=json_string))
 
 
 def serve(options: argparse.Namespace) -> None:
