@@ -273,6 +273,19 @@ def test_shapes_of_outputs(tmp_path, capfd, function, shape, column):
         assert pq.read_table(tmp_path / "out.parquet")["output_0"].to_pylist() == column
 
 
+def test_an_empty_line_of_a_lone_column_is_a_row(tmp_path, capfd):
+    tse.compile(trace(tf.strings.length, ([None], "string"))).save(tmp_path / "model")
+    (tmp_path / "in.csv").write_bytes(b"x0\r\nab\r\n\r\nc\r\n\r\n")
+    assert main(["run", str(tmp_path / "model"), "--inputs", str(tmp_path / "in.csv")]) == 0
+    assert capfd.readouterr().out.split() == ['"output_0"', "2", "0", "1"]
+
+
+def test_a_stray_quote_does_not_stop_the_stream(monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 30)
+    blocks = list(delimited._blocks(b"", io.BytesIO(b'5" disk,1\n' + b"tape,2\n" * 99)))
+    assert max(map(len, blocks)) <= 90 and sum(map(len, delimited._batches(blocks, ",", 2))) == 100
+
+
 def test_a_request_may_be_written_as_a_table(run, scorer):
     request = json.dumps({"inputs": {name: x for name, x in ROWS.items() if name != "user"}})
     assert_scores(run("in.json", request), scorer[1])

@@ -53,23 +53,32 @@ def _blocks(start: bytes, stream: BinaryIO) -> Iterator[bytes]:
     text = start
     while more := stream.read(BLOCK_BYTES):
         text += more
-        end = last = text.rfind(line_end := b"\n" if b"\n" in text else b"\r")
+        line_end = b"\n" if b"\n" in text else b"\r"
+        end = last = text.rstrip(b"\r\n").rfind(line_end)  # those may be the file's last lines
         if last < 0 and len(text) > BLOCK_BYTES:
             raise ValueError(f"a row is longer than {BLOCK_BYTES} bytes")
         quotes = text.count(b'"', 0, end)
         while end >= 0 and quotes % 2:  # that line break is inside a cell
             earlier = text.rfind(line_end, 0, end)
             end, quotes = earlier, quotes - text.count(b'"', max(earlier, 0), end)
-        end = 1 + (last if end < 0 else end)  # unless the quote is a stray one, as in 5" disk
-        yield text[:end]
-        text = text[end:]
-    yield text
+        if end < 0 and len(text) > 2 * BLOCK_BYTES:  # the quote is a stray one, as in 5" disk
+            end = last
+        yield text[: end + 1]
+        text = text[end + 1 :]
+    if text := text.rstrip(b"\r\n"):
+        yield text + b"\n"
 
 
 def _batches(blocks: Iterator[bytes], delimiter: str, width: int) -> Iterator[pa.RecordBatch]:
     """Every cell is read as bytes. A row is added to each block, which an open quote would eat."""
     names, done = list(map(str, range(width))), 0
-    last_row = b"\n" + delimiter.join("." * width).encode()
+    last_row = delimiter.join("." * width).encode() + b"\n"
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=delimiter,
+        newlines_in_values=True,
+        ignore_empty_lines=width > 1,  # in a lone column such a line is an empty cell
+        invalid_row_handler=_skip_if_blank,
+    )
     for block in blocks:
         try:
             table = pyarrow.csv.read_csv(
@@ -78,9 +87,7 @@ def _batches(blocks: Iterator[bytes], delimiter: str, width: int) -> Iterator[pa
                 pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=len(block + last_row), column_names=names
                 ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_if_blank
-                ),
+                parsing,
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
             )
         except pa.ArrowInvalid as error:
