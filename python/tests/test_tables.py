@@ -193,6 +193,27 @@ def test_a_failure_names_the_cause_and_leaves_the_output(run, tmp_path, name, co
     assert (tmp_path / "out.parquet").read_text() == "earlier"
 
 
+@pytest.mark.parametrize(
+    ("values", "fits"),
+    [
+        ([1, 2, 2.5], False),
+        ([[1], [], [2.5]], False),
+        ([{"a": 1}, {"a": 2}, {"a": 3, "b": 4}], False),
+        ([1, 2, "007"], False),
+        ([2.5, 1, None], True),
+        ([[2.5], [], [1]], True),
+    ],
+)
+def test_a_kept_value_of_json_is_never_changed(run, values, fits):
+    rows = zip(map(json.loads, LINES.splitlines()), values, strict=True)
+    lines = "".join(json.dumps(row | {"user": value}) + "\n" for row, value in rows)
+    result = run("in.jsonl", lines, "--keep", "user", "--batch-size", "1")
+    if fits:
+        assert result["user"].to_pylist() == values
+    else:
+        assert "line 3 of" in result and "column 'user' has no one type" in result
+
+
 def test_tables_without_rows(run):
     for name, content in (("in.csv", HEADER), ("in.csv", HEADER.strip()), ("in.jsonl", "")):
         table = run(name, content, "--keep", "user")

@@ -3,6 +3,7 @@
 Arrow's reader has no bytes, and refuses the NaN and Infinity that Python and Serving write.
 """
 
+import codecs
 import itertools
 import operator
 from collections.abc import Iterator
@@ -15,8 +16,6 @@ import pyarrow as pa
 from ...errors import InvalidInputError
 from ...runtime.inputs.requests import with_bytes
 from .source import BLOCK_BYTES, Batch, Request, Source
-
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 def _chunks(stream: BinaryIO, size: int) -> Iterator[list[bytes]]:
@@ -51,8 +50,16 @@ def _sample(lines: list[bytes]) -> list[dict[str, Any]]:
 
 
 def _kept(name: str, rows: list[dict[str, Any]], kind: pa.DataType | None = None) -> pa.Array:
+    values = [row.get(name) for row in rows]
     try:
-        return pa.array([row.get(name) for row in rows], kind)
+        found = pa.array(values)
+        if kind is None or found.type == kind:
+            return found
+        # Told a type, Arrow would drop a fraction or a member that it has no room for.
+        schemas = [pa.schema({name: each}) for each in (kind, found.type)]
+        if pa.unify_schemas(schemas, promote_options="permissive") != schemas[0]:
+            raise pa.ArrowInvalid(f"it starts as {kind}, and here is {found.type}")
+        return pa.array(values, kind)
     except (pa.ArrowException, OverflowError) as error:
         raise InvalidInputError(f"column {name!r} has no one type: {error}") from None
 
@@ -61,7 +68,7 @@ def read_json_lines(stream: BinaryIO, request: Request) -> Source:
     """The first batch decides the types of the kept columns."""
     chunks = _chunks(stream, request.batch_size)
     first = next(chunks, [b""])
-    first[0] = first[0].removeprefix(_BYTE_ORDER_MARK)
+    first[0] = first[0].removeprefix(codecs.BOM_UTF8)
     sample = _sample(first)
     keys = list(dict.fromkeys(itertools.chain.from_iterable(sample)))
     columns = request.columns(keys or list({*request.signature.whole_names, *request.keep}))
