@@ -15,7 +15,7 @@ from .operands import INDEX_DTYPES, expect, tensor_shape
 
 NONZERO = Operator("nonzero", "data: Tensor")
 UNIQUE = Operator("unique", "data: Tensor, *text: Tensor")
-FIRSTS = Operator("first_occurrences", "data: Tensor, *text: Tensor")
+FIRSTS = Operator("first_occurrences", "data: Tensor")
 
 
 @NONZERO.builder
@@ -37,25 +37,20 @@ def _legalize_nonzero(bb: relax.BlockBuilder, data: Expr, node: str = "") -> Exp
     return call_kernel(bb, kernels.nonzero, data, count)
 
 
-def _count_and_firsts(bb: relax.BlockBuilder, data: Expr, *text: Expr) -> list[Expr]:
-    find = first_equal_strings if text else kernels.first_occurrences
-    return list(fields(bb, emit_kernel(bb, find, data, *text)))
-
-
 @FIRSTS.builder
-def first_occurrences(data: Expr, *text: Expr) -> relax.Call:
-    """For each element of a vector, the first position of its value. `text` is as for `unique`."""
-    return FIRSTS(data, *text)
+def first_occurrences(data: Expr) -> relax.Call:
+    """For each element of a vector, the first position of its value."""
+    return FIRSTS(data)
 
 
 @FIRSTS.relation
-def _firsts_type(data: Expr, *_text: Expr) -> Any:
+def _firsts_type(data: Expr) -> Any:
     return tensor_type(tensor_shape(data, "data", [1]), "int64")
 
 
 @FIRSTS.legalization
-def _legalize_firsts(bb: relax.BlockBuilder, data: Expr, *text: Expr) -> Expr:
-    return _count_and_firsts(bb, data, *text)[1]
+def _legalize_firsts(bb: relax.BlockBuilder, data: Expr) -> Expr:
+    return fields(bb, emit_kernel(bb, kernels.first_occurrences, data))[1]
 
 
 @UNIQUE.builder
@@ -76,7 +71,8 @@ def _unique_type(data: Expr, *_text: Expr, index_dtype: str, node: str = "") -> 
 def _legalize_unique(
     bb: relax.BlockBuilder, data: Expr, *text: Expr, index_dtype: str, node: str = ""
 ) -> Expr:
-    size, firsts = _count_and_firsts(bb, data, *text)
+    find = first_equal_strings if text else kernels.first_occurrences
+    size, firsts = fields(bb, emit_kernel(bb, find, data, *text))
     firsts, [distinct] = with_sizes(bb, firsts, size, "distinct")
     return call_kernel(bb, kernels.unique, data, firsts, distinct, index_dtype)
 

@@ -20,7 +20,7 @@ from ..frontend.readers.tables import INITIALIZERS
 from ..frontend.readers.tensorflow import open_source
 from ..frontend.readers.tflite import read_tflite
 from ..frontend.readers.tflite_tensors import is_quantized
-from ..runtime.signature import Signature
+from ..runtime.signature import DEFAULT_KEY, Signature
 
 Arrays = Mapping[str, np.ndarray]
 Reference = Callable[[Arrays], dict[str, np.ndarray]]
@@ -121,7 +121,7 @@ def _interpreter(
         )
     if offered := interpreter.get_signature_list():
         interpreter.allocate_tensors()  # or state cannot be reset before the first call
-        only = next(iter(offered)) if len(offered) == 1 else "serving_default"
+        only = next(iter(offered)) if len(offered) == 1 else DEFAULT_KEY
         runner = interpreter.get_signature_runner(signature or only)
         feeds, subgraph = runner.get_input_details(), runner._subgraph_index
         places = _tensor_places(interpreter, subgraph)

@@ -43,12 +43,13 @@ class _Reader(io.BytesIO):
             yield kind[0], self.sized()
 
 
-def _number(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _number(value >> 7)
+def leb128(value: int) -> bytes:
+    """An unsigned number as wasm writes it, which is also a protocol buffer's varint."""
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + leb128(value >> 7)
 
 
 def _sized(data: bytes) -> bytes:
-    return _number(len(data)) + data
+    return leb128(len(data)) + data
 
 
 def _section(kind: int, body: bytes) -> bytes:
@@ -107,8 +108,8 @@ def _data(section: bytes, relocations: _Reader | None) -> tuple[bytes, list[int]
 def _names(functions: Mapping[str, int]) -> bytes:
     """For profilers, which then show each kernel."""
     by_number = sorted({number: name for name, number in functions.items()}.items())
-    listed = (_number(number) + _sized(name.encode()) for number, name in by_number)
-    return _number(len(by_number)) + b"".join(listed)
+    listed = (leb128(number) + _sized(name.encode()) for number, name in by_number)
+    return leb128(len(by_number)) + b"".join(listed)
 
 
 def imports_of(code: bytes) -> list[str]:
@@ -137,10 +138,8 @@ def link(code: bytes, exports: Mapping[str, str], description: Mapping[str, Any]
     data, pointers = _data(sections.pop(_DATA, b"\0"), customs.get("reloc.DATA"))
     sections.pop(_DATA_COUNT, None)
     functions = _functions(customs["linking"])
-    listed = (
-        _sized(new.encode()) + b"\0" + _number(functions[own]) for new, own in exports.items()
-    )
-    sections[_EXPORT] = _number(len(exports)) + b"".join(listed)
+    listed = (_sized(new.encode()) + b"\0" + leb128(functions[own]) for new, own in exports.items())
+    sections[_EXPORT] = leb128(len(exports)) + b"".join(listed)
     text = json.dumps({**description, "pointers": pointers}, separators=(",", ":"))
     module = code[:8] + b"".join(_section(kind, sections[kind]) for kind in sorted(sections))
     module += _custom("name", _section(_FUNCTION_NAMES, _names(functions)))

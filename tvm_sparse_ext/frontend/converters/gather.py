@@ -16,7 +16,6 @@ from ..library.indexing import (
 )
 from ..library.shapes import concatenate, flatten, rows_for, window
 from ..registry import EVERY, converter
-from ..string_values import as_spans
 from ..values import Value
 
 
@@ -58,8 +57,7 @@ converter("Unique", ranks={0: 1}, strings=True)(unique)
 def list_diff(c: Context, x: Value, y: Value, *, out_idx: str = "int32") -> list[Value]:
     expect(x.rank == y.rank == 1, "the operands must be vectors")
     both = concatenate(c, [y, x], 0)
-    operands = reversed(as_spans(c, both)) if both.dtype == "string" else [both]
-    firsts = window(c, c.apply(op.first_occurrences, *operands), y.shape, x.shape)
+    firsts = window(c, c.apply(op.first_occurrences, both), y.shape, x.shape)
     # A value that y has comes first there.
     kept = positions(c, (Term(c, firsts) >= y.shape[0]).value)
     return [gather(c, x, kept), cast(c, kept, DstT=out_idx)]

@@ -71,7 +71,7 @@ def _end(process: subprocess.Popen[bytes], owner: int) -> None:
 
 
 class WasmModel(Model):
-    """For checking and scoring, one call at a time. A call costs about 0.1 ms more than in Node."""
+    """A model for checking and scoring, which sends one call at a time through a pipe."""
 
     def __init__(self, artefact: Artefact, threads: int | None = None, device: int = 0) -> None:
         super().__init__(artefact, threads, device)

@@ -1,6 +1,7 @@
 """TensorFlow Serving's REST interface."""
 
 import asyncio
+import codecs
 import itertools
 import json
 import re
@@ -140,7 +141,7 @@ def _as_json(message: Any) -> dict[str, Any]:
 def _parse(body: bytes) -> Any:
     """Unlike most quick parsers, this takes NaN and Infinity. It refuses nesting beyond 200."""
     try:
-        document = jiter.from_json(body.removeprefix(b"\xef\xbb\xbf"), catch_duplicate_keys=True)
+        document = jiter.from_json(body.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
     except ValueError as error:
         raise InvalidInputError(f"JSON Parse error: {error}") from None
     return requests.with_bytes(document) if b'"b64"' in body else document

@@ -80,12 +80,13 @@ def _batches(blocks: Iterator[bytes], delimiter: str, width: int) -> Iterator[pa
         invalid_row_handler=_skip_if_blank,
     )
     for block in blocks:
+        text = block + last_row
         try:
             table = pyarrow.csv.read_csv(
-                pa.BufferReader(block + last_row),
+                pa.BufferReader(text),
                 # Without threads Arrow says which row has too few or too many cells.
                 pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(block + last_row), column_names=names
+                    use_threads=False, block_size=len(text), column_names=names
                 ),
                 parsing,
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),

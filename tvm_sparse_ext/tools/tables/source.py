@@ -1,7 +1,6 @@
 """What the readers of each kind of table have in common."""
 
 import difflib
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ...errors import InvalidInputError
-from ...runtime.inputs.names import is_needed
 from ...runtime.signature import Signature
 
 BLOCK_BYTES = 1 << 22
@@ -66,8 +64,7 @@ class Request:
             hint = f"the nearest is {near[0]!r}" if near else f"it has {str(list(names))[:300]}"
             raise InvalidInputError(f"the table has no column {missing[0]!r}; {hint}")
         wholes = {name.removesuffix(":0"): name for name in self.signature.whole_names}
-        needed = itertools.compress(names, is_needed(self.signature, names))
-        used = [name for name in needed if name.removesuffix(":0") in wholes]
+        used = [name for name in names if name.removesuffix(":0") in wholes]
         for name in [*used, *self.keep]:
             if names.count(name) > 1:
                 raise InvalidInputError(f"the table has several columns named {name!r}")

@@ -47,7 +47,7 @@ def output_column(name: str, array: np.ndarray, kind: pa.DataType, axis: int = 1
             raise InvalidInputError(f"output {name!r} is not UTF-8 text") from None
     if kind == pa.bool_():
         return pa.array(array.ravel())
-    # `pa.array` would import pandas, which takes as long as a million rows.
+    # `pa.array` would import pandas, which is slow to start.
     numbers = np.ascontiguousarray(array, "float32" if kind == pa.float32() else None)
     return pa.Array.from_buffers(kind, numbers.size, [None, pa.py_buffer(numbers.ravel())])
 

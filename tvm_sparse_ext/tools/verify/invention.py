@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...backend.wasm.objects import leb128
 from ...errors import Error, InvalidInputError
 from ...frontend.graph import Graph, Node, Tensor, origin, with_nested
 from ...frontend.readers.protobuf import tensorflow
@@ -187,7 +188,7 @@ class _Inventor:
         data = b""
         for number, values, is_repeated in message_fields(decoder):
             for item in self._values(values, "string", [3 if is_repeated else 1]):
-                data += _varint(number << 3 | 2) + _varint(len(item)) + item
+                data += leb128(number << 3 | 2) + leb128(len(item)) + item
         return data
 
     def _csv_line(self, decoder: Node) -> bytes:
@@ -198,10 +199,6 @@ class _Inventor:
             [value] = self._values(decoder[port], dtype, [1]).tolist()
             cells[place] = value if dtype == "string" else str(value).encode()
         return decoder.attrs["field_delim"].encode().join(cells)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
 def _guesses(nodes: Sequence[Node]) -> Iterator[_Guess]:
